@@ -1,0 +1,1 @@
+"""One module a family. Each has `run(options)`, which prints tables through the harness."""

@@ -1,0 +1,214 @@
+"""Turn a Python function into a pytree: its captured arrays are leaves, its program is static.
+
+`jit` caches by the identity of a function, so it recompiles for each new lambda and answers a rebound global
+from a stale cache. Here the function is traced on every call and programs are compared by structure.
+All handling of jaxprs is in this file.
+"""
+
+import functools
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from gdjax._core.node import Node, static
+from gdjax._core.tree import PyTree
+
+_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+_LABELS = ("name", "out_trees")  # parameters that do not change what an equation computes
+_RULE_THUNKS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd")
+
+
+def is_tracing() -> bool:
+    """Whether the caller runs under `jit`, `vmap`, `grad` or another transformation."""
+    here = core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return here != core.get_opaque_trace_state()
+
+
+class Program:
+    """A jaxpr without its constants, equal to any other that computes the same thing."""
+
+    def __init__(self, jaxpr: core.Jaxpr, out_tree: Any, order: int) -> None:
+        self.jaxpr, self.out_tree = jaxpr, out_tree
+        self._key = (_structure(jaxpr, order), out_tree)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._hash == other._hash and self._key == other._key
+
+    @functools.cached_property
+    def primitives(self) -> frozenset[str]:
+        """The names of the operations that it applies to floating-point numbers."""
+        return frozenset(
+            eqn.primitive.name for eqn in _equations(self.jaxpr) if any(_is_float(v.aval) for v in eqn.invars)
+        )
+
+    @functools.cached_property
+    def largest_intermediate(self) -> int:
+        """The number of entries in the largest array that it computes."""
+        sizes = (getattr(v.aval, "size", 1) for eqn in _equations(self.jaxpr) for v in eqn.outvars)
+        return max(sizes, default=1)
+
+
+class Lifted(Node):
+    """A traced function, callable on arguments of the shapes and dtypes that it was traced with."""
+
+    constants: list[Any]
+    program: Program = static()
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        outputs = jax.core.eval_jaxpr(self.program.jaxpr, [], *self.constants, *jax.tree.leaves(args))
+        return jax.tree.unflatten(self.program.out_tree, outputs)
+
+    @property
+    def output(self) -> PyTree:
+        """The shapes and dtypes of what it returns."""
+        return jax.tree.unflatten(self.program.out_tree, [v.aval for v in self.program.jaxpr.outvars])
+
+
+def lift(fn: Callable[..., PyTree], *examples: PyTree, args: tuple[Any, ...] = (), order: int = 0) -> Lifted:
+    """Trace `fn(*examples, *args)` into a pytree that is called on arguments like the examples.
+
+    Arrays and floats in `args` become constants; anything else in them (integers, strings) is fixed.
+    `order` is the number of times that the package will differentiate the result.
+    """
+    leaves, treedef = jax.tree.flatten(args)
+    data = {i: _as_data(leaf) for i, leaf in enumerate(leaves) if _is_data(leaf)}
+
+    def wrapper(data: dict[int, Any], *inputs: PyTree) -> PyTree:  # new on each call, so never cached
+        return fn(*inputs, *jax.tree.unflatten(treedef, [data.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    closed, shapes = jax.make_jaxpr(wrapper, return_shape=True)(data, *examples)
+    if _hides_constants(closed.jaxpr):
+        closed = jax.make_jaxpr(functools.partial(_inline, closed))(*jax.tree.leaves((data, examples)))
+    inner = closed.jaxpr
+    inputs = [*inner.constvars, *inner.invars]
+    jaxpr = core.Jaxpr([], inputs, inner.outvars, inner.eqns, inner.effects, inner.debug_info.with_unknown_names())
+    # A caller's transformation may take two more derivatives, which run deeper custom rules.
+    program = Program(jaxpr, jax.tree.structure(shapes), order + 2 * is_tracing())
+    constants = [*closed.consts, *data.values()]
+    return Lifted([jnp.asarray(c) if isinstance(c, np.ndarray) else c for c in constants], program)
+
+
+def _is_data(leaf: Any) -> bool:
+    if isinstance(leaf, float | complex | jax.Array):
+        return True
+    return hasattr(leaf, "__array__") and not isinstance(leaf, type) and np.asarray(leaf).dtype.kind not in "OSU"
+
+
+def _as_data(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, float | complex | jax.Array) else np.asarray(leaf)
+
+
+def _is_float(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Every equation, nested ones included, but for the insides of functions with their own derivative."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        if eqn.primitive.name not in _CUSTOM_RULES:
+            for inner in core.jaxprs_in_params(eqn.params):
+                yield from _equations(inner)
+
+
+def _bind(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+    with eqn.ctx.manager:
+        outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    return outputs if eqn.primitive.multiple_results else [outputs]
+
+
+def _hides_constants(jaxpr: core.Jaxpr) -> bool:
+    calls = (eqn.params["jaxpr"] for eqn in jaxpr.eqns if eqn.primitive.name == "jit")
+    return any(call.consts or _hides_constants(call.jaxpr) for call in calls)
+
+
+def _inline(closed: Any, *inputs: Any) -> list[Any]:
+    """Replay a jaxpr with its jitted calls opened, so that the arrays they captured come to the surface."""
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
+
+    def read(atoms: Any) -> list[Any]:
+        return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        given = read(eqn.invars)
+        outputs = _inline(eqn.params["jaxpr"], *given) if eqn.primitive.name == "jit" else _bind(eqn, given)
+        values.update(zip(eqn.outvars, outputs, strict=True))
+    return read(jaxpr.outvars)
+
+
+# Library functions reuse their inner jaxprs from call to call, so each is described once.
+_described: weakref.WeakKeyDictionary[core.Jaxpr, dict[int, Hashable]] = weakref.WeakKeyDictionary()
+
+
+def _structure(jaxpr: core.Jaxpr, order: int) -> Hashable:
+    """Operations, types, wiring and literals, with custom derivative rules followed `order` deep."""
+    known = _described.setdefault(jaxpr, {})
+    if order in known:
+        return known[order]
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    number = {var: i for i, var in enumerate(inputs)}
+
+    def name(atom: Any) -> Hashable:
+        return (atom.aval, _describe(np.asarray(atom.val), 0)) if isinstance(atom, core.Literal) else number[atom]
+
+    parts: list[Hashable] = [tuple(var.aval for var in inputs)]
+    for eqn in jaxpr.eqns:
+        params = {key: value for key, value in eqn.params.items() if key not in _LABELS + _RULE_THUNKS}
+        parts.append((eqn.primitive, tuple(map(name, eqn.invars)), _describe(params, order)))
+        if order and eqn.primitive.name in _CUSTOM_RULES:
+            parts.append(_rule(eqn, order))
+        number.update((var, len(parts) * 2**20 + i) for i, var in enumerate(eqn.outvars))
+    known[order] = (*parts, tuple(map(name, jaxpr.outvars)))
+    return known[order]
+
+
+def _rule(eqn: core.JaxprEqn, order: int) -> Hashable:
+    """A custom derivative is a Python function, known only by tracing it."""
+    fixed = eqn.params["num_consts"]
+
+    def pull_back(*inputs: Any) -> Any:
+        def floats(*free: Any) -> list[Any]:
+            return [y for y in _bind(eqn, [*inputs[:fixed], *free]) if _is_float(jax.typeof(y))]
+
+        outputs, vjp = jax.vjp(floats, *inputs[fixed:])
+        return outputs, [y for y in vjp(outputs) if _is_float(y)]
+
+    try:
+        return _describe(jax.make_jaxpr(pull_back)(*(atom.aval for atom in eqn.invars)), order - 1)
+    except Exception as error:  # There is no derivative of this order: whoever asks for it gets the error.
+        return type(error)
+
+
+def _describe(value: Any, order: int) -> Hashable:
+    """A key that is equal for two parameters only if they mean the same. In doubt, it equals nothing."""
+    if isinstance(value, core.ClosedJaxpr):
+        return _structure(value.jaxpr, order), _describe(value.consts, order)
+    if isinstance(value, core.Jaxpr):
+        return _structure(value, order)
+    if isinstance(value, dict):
+        return tuple((key, _describe(item, order)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(_describe(item, order) for item in value)
+    if isinstance(value, jax.core.Tracer):
+        return object()
+    if isinstance(value, np.ndarray | jax.Array):
+        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(value) if is_key else value)
+        return value.dtype, value.shape, hashlib.sha256(array.tobytes()).digest()
+    try:
+        hash(value)
+    except TypeError:
+        return object()
+    return value
