@@ -1,5 +1,17 @@
 """Gradient methods on JAX that take any constraint, need no tuning and tell the truth."""
 
+from gdjax import objectives, sets, step_sizes, theory
+from gdjax._api.gradient_descent import gradient_descent
 from gdjax._core.result import ConvergenceWarning, History, Result, Status
 
-__all__ = ["ConvergenceWarning", "History", "Result", "Status"]
+__all__ = [
+    "ConvergenceWarning",
+    "History",
+    "Result",
+    "Status",
+    "gradient_descent",
+    "objectives",
+    "sets",
+    "step_sizes",
+    "theory",
+]

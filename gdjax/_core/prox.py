@@ -58,3 +58,17 @@ class Prox(Node):
     def separable(self) -> bool:
         """Whether `prox` treats each entry of x by itself."""
         return False
+
+
+class Free(Prox):
+    """No constraint and no penalty."""
+
+    def prox(self, x: PyTree, step: Any) -> PyTree:
+        return x
+
+    def metric(self, step: PyTree) -> PyTree:
+        return step
+
+    @property
+    def separable(self) -> bool:
+        return True

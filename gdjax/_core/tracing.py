@@ -188,7 +188,7 @@ def _rule(eqn: core.JaxprEqn, order: int) -> Hashable:
     try:
         return _describe(jax.make_jaxpr(pull_back)(*(atom.aval for atom in eqn.invars)), order - 1)
     except Exception as error:  # There is no derivative of this order: whoever asks for it gets the error.
-        return type(error)
+        return type(error).__name__
 
 
 def _describe(value: Any, order: int) -> Hashable:

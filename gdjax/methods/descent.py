@@ -1,0 +1,162 @@
+"""Projected gradient descent for a fixed number of steps, and what it keeps on the way."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax._core import certificate, loop, tree
+from gdjax._core.node import Node, static
+from gdjax._core.problem import Point, Problem
+from gdjax._core.result import RUNNING, History, Result, Status
+from gdjax._core.tree import PyTree
+from gdjax.averaging import DECAY, Mean
+from gdjax.step_sizes import Rule
+
+OUTPUTS = ("average", "weighted", "last", "best")
+_POWERS = {"average": 0, "weighted": DECAY}
+_BLOW_UP = 100
+"""A run has blown up if f rose while both x and the gradient grew by this factor."""
+
+
+class State(NamedTuple):
+    step: Array
+    status: Array
+    x: PyTree
+    start: dict[str, Any]
+    """The projected x0, and f there."""
+    memory: dict[str, Any]
+    """The rule's."""
+    means: dict[str, Mean]
+    """Of the iterates, by kind: only those that the output or the gap needs."""
+    best: dict[str, Any] | None
+    cuts: dict[str, Mean]
+    """Means of the tangent planes at the iterates, for the gap."""
+    refuted: Array
+    """Whether the values seen contradict convexity."""
+
+
+class Descent(Node):
+    """x(t+1) = P(x(t) − α∇f(x(t)))."""
+
+    problem: Problem
+    rule: Rule
+    output: str = static()
+
+    def init(self, x0: PyTree) -> State:
+        point, status = self.problem.start(x0)
+        x = point.x
+        kinds = {self.output} & set(_POWERS)
+        # Late tangents prove the most. The plain mean's own tangents keep its gap below the theorem's bound.
+        proof = kinds | {"weighted"} if self.problem.provable else set()
+        if self.problem.objective.quadratic:
+            # The tangent at a mean of points is at least as high as the mean of their tangents, and costs less.
+            kinds, proof = kinds | proof, set()
+        return State(
+            step=jnp.int32(0),
+            status=status,
+            x=x,
+            start={"x": x, "value": point.value},
+            memory=self.rule.init(x),
+            means={kind: Mean.start(x) for kind in kinds},
+            best={"x": x, "value": self.problem.total(point)} if self.output == "best" else None,
+            cuts={kind: Mean.start(certificate.tangent(jax.lax.stop_gradient(point), x)) for kind in proof},
+            refuted=jnp.array(False),
+        )
+
+    def step(self, state: State, t: Array) -> State:
+        point = self.problem.evaluate(state.x)
+        x, memory = self.rule.step(state.memory, self.problem, point, t)
+        means = {kind: mean.include(point.x, t, _POWERS[kind]) for kind, mean in state.means.items()}
+        state = state._replace(x=x, memory=memory, means=means, best=self._better(state.best, point))
+        return self._include_tangent(state, jax.lax.stop_gradient(point), t) if state.cuts else state
+
+    def _better(self, best: dict[str, Any] | None, point: Point) -> dict[str, Any] | None:
+        if best is None:
+            return None
+        value = self.problem.total(point)
+        return tree.where((value < best["value"]) & (value > -jnp.inf), {"x": point.x, "value": value}, best)
+
+    def _include_tangent(self, state: State, point: Point, t: Array) -> State:
+        anchor = _anchor(state)
+        cut = certificate.tangent(point, anchor.x)
+        refuted = certificate.refutes(self.problem, cut, anchor, anchor.x, anchor.value)
+        refuted |= certificate.refutes(self.problem, state.cuts["weighted"].value, anchor, point.x, point.value)
+        cuts = {kind: mean.include(cut, t, _POWERS[kind]) for kind, mean in state.cuts.items()}
+        return state._replace(cuts=cuts, refuted=state.refuted | refuted)
+
+    def _settle(self, before: State, after: State, whole: Array | bool) -> State:
+        means, cuts = (
+            {kind: tree.where(whole, mean.settle(), mean) for kind, mean in group.items()}
+            for group in (after.means, after.cuts)
+        )
+        running = before.status == RUNNING
+        sound = running & tree.all_finite((after.x, means))
+        state = tree.where(sound, after._replace(means=means, cuts=cuts), before)
+        status = jnp.where(running & ~sound, int(Status.DIVERGED), before.status)
+        return state._replace(status=status, best=tree.where(running, after.best, before.best))
+
+    def advance(self, state: State, count: int | Array) -> State:
+        return loop.repeat(self.step, self._settle, state, count)
+
+    def observe(self, state: State) -> History:
+        points = self._candidates(state)
+        last, answer = points["last"], points[self.output]
+        value, residual = self.problem.total(last), self.problem.residual(last)
+        x = self.problem.narrow(state.x)
+        return History(state.step, value, residual, x, self.problem.total(answer), self._gap(state, answer, points))
+
+    def report(self, state: State, x0: PyTree) -> tuple[Result, State]:
+        """The result, and the state with any divergence that only now shows."""
+        problem, points = self.problem, self._candidates(state, start=state.start["x"])
+        start, last, answer = points["start"], points["last"], points[self.output]
+        blown_up = (
+            (problem.total(last) > problem.total(start))
+            & (tree.norm(last.grad) > _BLOW_UP * tree.norm(start.grad))
+            & (tree.norm(last.x) > _BLOW_UP * tree.norm(start.x))
+            & (tree.norm(start.grad) > 0)
+        )
+        failed = blown_up | ~tree.all_finite((last.value, answer.value))
+        state = state._replace(status=jnp.where((state.status == RUNNING) & failed, int(Status.DIVERGED), state.status))
+
+        for point in points.values():
+            value = problem.total(point)
+            better = jnp.isfinite(value) & ~(jnp.isfinite(answer.value) & (problem.total(answer) <= value))
+            answer = tree.where((state.status == int(Status.DIVERGED)) & better, point, answer)
+        unstarted = state.status >= int(Status.BAD_START)
+        result = Result(
+            x=problem.narrow(tree.where(unstarted, x0, answer.x)),
+            value=problem.total(answer),
+            status=jnp.where(state.status == RUNNING, int(Status.COMPLETED), state.status),
+            residual=problem.residual(answer),
+            gap=jnp.where(unstarted, jnp.inf, self._gap(state, answer, points)),
+            steps=state.step,
+            grad_evals=state.step + state.memory.get("trials", 0),
+            aux=answer.aux,
+            x_last=problem.narrow(tree.where(unstarted, x0, state.x)),
+        )
+        return result, state
+
+    def _candidates(self, state: State, **others: PyTree) -> dict[str, Point]:
+        """f at every point that could be returned."""
+        # Rounding, or a set that is not convex, can leave a mean outside.
+        xs = {kind: self.problem.term.project(mean.value) for kind, mean in state.means.items()}
+        xs = {kind: tree.where(tree.all_finite(x), x, state.x) for kind, x in xs.items()}
+        xs |= {"last": state.x, **others} | ({"best": state.best["x"]} if state.best else {})
+        # One loop, so that f is compiled once for all of them.
+        stacked = jax.lax.map(self.problem.evaluate, jax.tree.map(lambda *leaves: jnp.stack(leaves), *xs.values()))
+        points = {kind: jax.tree.map(lambda leaf, i=i: leaf[i], stacked) for i, kind in enumerate(xs)}
+        if state.best:
+            last, best = points["last"], points["best"]
+            points["best"] = tree.where(self.problem.total(last) < self.problem.total(best), last, best)
+        return points
+
+    def _gap(self, state: State, answer: Point, points: dict[str, Point]) -> Array:
+        cuts = [mean.value for mean in state.cuts.values()]
+        gap = certificate.gap(self.problem, _anchor(state), [answer, *points.values()], cuts)
+        return jnp.where(state.refuted, jnp.inf, gap)
+
+
+def _anchor(state: State) -> Point:
+    return jax.lax.stop_gradient(Point(state.start["x"], state.start["value"], None))
