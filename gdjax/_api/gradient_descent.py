@@ -81,10 +81,9 @@ def gradient_descent(
     )
     problem = problem.replace(objective=problem.objective.prepare(steps), eps=max(problem.eps, tree.eps(x0)))
     solver = Descent(problem, rule, output)
-    state, records = loop.run(solver, _init(solver, x), steps, every)
-    result, state = _report(solver, state, x)
+    result = loop.run(solver, _init(solver, x), steps, lambda state: _report(solver, state, x)[0], every=every)
     warn_of_failure(result, _ADVICE)
-    return result.replace(history=records)
+    return result
 
 
 def _in_dtypes_of(x0: PyTree, f: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ Under a transformation the whole run is one compiled program. A plain call runs 
 fraction of a second, whose length is data, so that Python can interrupt it.
 """
 
+import contextlib
 import functools
 import math
 import time
@@ -15,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._core import tracing, tree
-from gdjax._core.result import RUNNING, History
+from gdjax._core import tracing, tree, watch
+from gdjax._core.result import RUNNING, History, Result
 
 State = Any
 """A named tuple of arrays with at least the fields `step` and `status`."""
@@ -85,38 +86,57 @@ def until(step: Callable[[State], State], state: State, count: int | Array) -> S
     return jax.lax.while_loop(lambda s: (s.status == RUNNING) & (s.step - first < count), step, state)
 
 
-def run(solver: Solver, state: State, steps: int, every: int = 0) -> tuple[State, History | None]:
-    """Advance by up to `steps` steps, with a record every `every` steps if that is not 0.
+def run(
+    solver: Solver,
+    state: State,
+    steps: int,
+    report: Callable[[State], Result],
+    *,
+    every: int = 0,
+    progress: bool = False,
+) -> Result:
+    """Advance by up to `steps` steps, and return `report` of the last state.
 
-    A plain call uses up the arrays of `state`.
+    Its history has a record every `every` steps if that is not 0. A plain call uses up the arrays of `state`. On
+    Ctrl-C it raises `Interrupted` with the report of a state that is still RUNNING.
     """
     keep_x = bool(every) and (steps // every + 2) * tree.size(state.x) <= _MOST_RECORDED
     if tracing.is_tracing():
-        return _run_whole(solver, state, steps, every, keep_x)
+        state, history = _run_whole(solver, state, steps, every, keep_x)
+        return report(state).replace(history=history)
 
-    records = [_observe(solver, state, keep_x)] if every else []
-    done, piece = 0, 4
-    while done < steps and int(state.status) == RUNNING:
-        began = time.perf_counter()
-        count = min(piece, steps - done)
-        if not every:
-            state = _advance(solver, state, np.int32(count))
-        else:
-            length = min(count, every - done % every)
-            blocks = min(count // every, _PIECE_RECORDS) if length == every else 1
-            slots = min(steps // every + 1, _PIECE_RECORDS)
-            state, new = _advance_recorded(solver, state, np.int32(blocks), np.int32(length), slots, keep_x)
-            count = blocks * length
-            if (done + count) % every == 0 or done + count == steps or int(state.status) != RUNNING:
-                records.append(new)
-        done += count
-        jax.block_until_ready(state.status)
-        piece = max(1, int(count * min(_PIECE_SECONDS / (time.perf_counter() - began), 4096)))
-    if not every:
-        return state, None
+    with watch.held_interrupts() as pressed, contextlib.closing(watch.Bar(steps)) as bar:
+        records = [_observe(solver, state, keep_x)] if every else []
+        first, done, piece, stop = int(state.step), 0, 4, False
+        while done < steps and int(state.status) == RUNNING and not stop:
+            began = time.perf_counter()
+            count = min(piece, steps - done)
+            if not every:
+                state = _advance(solver, state, np.int32(count))
+            else:
+                length = min(count, every - done % every)
+                blocks = min(count // every, _PIECE_RECORDS) if length == every else 1
+                slots = min(steps // every + 1, _PIECE_RECORDS)
+                state, new = _advance_recorded(solver, state, np.int32(blocks), np.int32(length), slots, keep_x)
+                count = blocks * length
+                if (done + count) % every == 0 or done + count == steps or int(state.status) != RUNNING:
+                    records.append(new)
+            done += count
+            jax.block_until_ready(state.status)
+            piece = max(1, int(count * min(_PIECE_SECONDS / (time.perf_counter() - began), 4096)))
+            stop = pressed()
+            if progress:
+                bar.show(int(state.step) - first)
+        result = report(state).replace(history=_joined(records) if every else None)
+    if stop or pressed():
+        raise watch.Interrupted(result)
+    return result
+
+
+def _joined(records: list[History]) -> History:
     history = jax.tree.map(lambda *parts: np.concatenate(parts), *records)
     taken = history.step >= 0
-    return state, jax.tree.map(lambda column: jax.device_put(column[taken]), history)
+    return jax.tree.map(lambda column: jax.device_put(column[taken]), history)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
