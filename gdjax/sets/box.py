@@ -37,15 +37,18 @@ class Box(BuiltIn):
         if jax.tree.structure(lower) == jax.tree.structure(upper):
             _check_order(jax.tree.leaves(lower), jax.tree.leaves(upper))
 
+    def spread(self, x: PyTree) -> tuple[list[Any], list[Any]]:
+        """Both bounds of each leaf of x, as they were given."""
+        return layout.spread("lower", self.lower, x, -np.inf), layout.spread("upper", self.upper, x, np.inf)
+
     def bounds(self, x: PyTree) -> tuple[PyTree, PyTree]:
         """Both bounds, in the structure and dtypes of x."""
-        return layout.fit("lower", self.lower, x, -np.inf), layout.fit("upper", self.upper, x, np.inf)
+        lower, upper = (tree.cast_like(jax.tree.structure(x).unflatten(b), x) for b in self.spread(x))
+        return lower, upper
 
     def bind(self, x: PyTree) -> "Box":
         layout.check_real(self, x)
-        _check_order(
-            layout.spread("lower", self.lower, x, -np.inf), layout.spread("upper", self.upper, x, np.inf)
-        )
+        _check_order(*self.spread(x))
         return self
 
     def nearest(self, x: PyTree, step: PyTree | None) -> PyTree:
@@ -73,8 +76,9 @@ class NonNegative(Box):
     def __init__(self) -> None:
         self._set(finite=False, lower=None, upper=None)
 
-    def bounds(self, x: PyTree) -> tuple[PyTree, PyTree]:
-        return layout.fit("lower", None, x, 0.0), layout.fit("upper", None, x, np.inf)
+    def spread(self, x: PyTree) -> tuple[list[Any], list[Any]]:
+        count = len(jax.tree.leaves(x))
+        return [0.0] * count, [np.inf] * count
 
     def __repr__(self) -> str:
         return "NonNegative()"

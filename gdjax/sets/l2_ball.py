@@ -50,12 +50,12 @@ class L2Ball(BuiltIn):
 
     def _nearest(self, x: PyTree, step: PyTree | None, center: PyTree | None) -> PyTree:
         offset = x if center is None else tree.sub(x, center)
-        radius, norm = jnp.asarray(self.radius, tree.real_dtype(x)), tree.norm(offset)
+        radius, norm = jnp.asarray(self.radius, tree.real_dtype(x)), numerics.norm(offset)
         inside = (norm <= radius) & (radius > 0)
         size = jnp.where(inside, 1, radius)  # the branch that is not taken must have finite derivatives
         if step is None:
             unit = jnp.where(inside | (norm == 0), 1, norm)
-            factor = jnp.where(radius >= 0, _quotient(size, unit), jnp.nan)
+            factor = jnp.where(radius >= 0, numerics.quotient(size, unit), jnp.nan)
             if center is None:
                 return tree.scale(factor, x)
             moved = tree.scale(factor, offset)
@@ -75,16 +75,10 @@ class L2Ball(BuiltIn):
         return self.center is None
 
 
-def _quotient(a: Array, b: Array) -> Array:
-    """a/b, whose derivative does not square b."""
-    unit = jax.lax.stop_gradient(b)
-    return numerics.with_derivative(a / b, (a / unit) / (b / unit))
-
-
 def _weighted(x: PyTree, step: PyTree, radius: Array, inside: Array) -> PyTree:
     """x/(1 + λ·step) with the λ ≥ 0 that puts it on the sphere, by Newton's method on 1/‖u(λ)‖ (Moré–Sorensen)."""
     size = jnp.where(radius == 0, 1, radius)
-    scaled = tree.scale(jnp.where(inside, 0, _quotient(jnp.ones_like(size), size)), x)
+    scaled = tree.scale(jnp.where(inside, 0, numerics.quotient(jnp.ones_like(size), size)), x)
     given = scaled, jax.tree.map(jnp.reciprocal, step)
     y, rate = fixed = jax.lax.stop_gradient(given)
     tolerance = 2 * tree.eps(x)
@@ -111,7 +105,7 @@ def _weighted(x: PyTree, step: PyTree, radius: Array, inside: Array) -> PyTree:
 
 
 def _damp(multiplier: Array, x: PyTree, rate: PyTree) -> PyTree:
-    return jax.tree.map(lambda v, r: v * _quotient(r, r + multiplier.astype(r.dtype)), x, rate)
+    return jax.tree.map(lambda v, r: v * numerics.quotient(r, r + multiplier.astype(r.dtype)), x, rate)
 
 
 def _excess(multiplier: Array, given: tuple[PyTree, PyTree]) -> Array:

@@ -21,7 +21,7 @@ def place(
     """For each item of a partial pytree: its name, itself, the subtree of x there, and its first leaf's index."""
     if spec is None:
         return
-    if is_item(spec) or _is_leaf(spec):
+    if is_item(spec) or is_leaf(spec):
         yield name, spec, x, start
         return
     parts = {}
@@ -40,13 +40,13 @@ def place(
             )
 
 
-def _is_leaf(node: Any) -> bool:
+def is_leaf(node: Any) -> bool:
     return jax.tree_util.all_leaves([node])
 
 
 def _children(node: PyTree) -> dict[Any, tuple[str, PyTree]]:
     """By bare key, so that a dict can name the fields of a dataclass or the places of a tuple."""
-    if _is_leaf(node) or node is None:
+    if is_leaf(node) or node is None:
         return {}
     pairs, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     keys = [getattr(key, "key", getattr(key, "name", getattr(key, "idx", key))) for (key,), _ in pairs]
@@ -57,6 +57,7 @@ def data(name: str, value: PyTree, *, finite: bool = True, real: bool = True) ->
     """A pytree of numbers that a set holds. Host data stays on the host, with all its precision."""
 
     def convert(leaf: Any) -> Any:
+        leaf = leaf.todense() if hasattr(leaf, "todense") else leaf
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         if array.dtype.kind in "OSUMm" or (real and array.dtype.kind == "c"):
             raise TypeError(f"`{name}` must hold {'real ' * real}numbers, but got {checks.describe(leaf)}.")
@@ -67,16 +68,16 @@ def data(name: str, value: PyTree, *, finite: bool = True, real: bool = True) ->
             raise ValueError(f"`{name}` holds NaN{' or inf' * finite}. Replace those entries with numbers.")
         return host.item() if host.ndim == 0 else host
 
-    return jax.tree.map(convert, value, is_leaf=checks.is_number_list)
+    return jax.tree.map(convert, value, is_leaf=lambda v: checks.is_number_list(v) or hasattr(v, "todense"))
 
 
 def spread(name: str, value: PyTree, x: PyTree, default: float) -> list[Any]:
     """A partial pytree of arrays as one for each leaf of x, checked to broadcast to it."""
     leaves = jax.tree.leaves(x)
     values: list[Any] = [default] * len(leaves)
-    if isinstance(value, tuple | list) and _is_leaf(x):
+    if isinstance(value, tuple | list) and is_leaf(x):
         value = stack(value)
-    for label, item, part, start in place(name, value, x, _is_leaf):
+    for label, item, part, start in place(name, value, x, is_leaf):
         for i, leaf in enumerate(jax.tree.leaves(part), start):
             have, want = np.shape(item), np.shape(leaf)
             if len(have) > len(want) or any(
@@ -128,6 +129,10 @@ def check_axis(owner: object, axis: Axis, x: PyTree) -> None:
             )
 
 
+def axes(axis: Axis, leaf: Array) -> list[int]:
+    return [a % leaf.ndim for a in np.atleast_1d(np.asarray(axis)).tolist()]
+
+
 def check_real(owner: object, x: PyTree) -> None:
     if any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(x)):
         raise ValueError(
@@ -144,7 +149,7 @@ def along(axis: Axis, fn: Callable[..., PyTree], x: PyTree, *others: PyTree) -> 
         return fn(x, *others)
 
     def on_leaf(leaf: Array, *rest: Any) -> Array:
-        inner = [a % leaf.ndim for a in np.atleast_1d(np.asarray(axis)).tolist()]
+        inner = axes(axis, leaf)
         outer = [a for a in range(leaf.ndim) if a not in inner]
         mapped = fn
         for _ in outer:
@@ -157,14 +162,27 @@ def along(axis: Axis, fn: Callable[..., PyTree], x: PyTree, *others: PyTree) -> 
     return jax.tree.map(lambda leaf, *rest: on_leaf(leaf, *rest) if leaf.size else leaf, x, *rests)
 
 
+def gather(leaf: Array) -> Array:
+    """The leaf whole on each device. On explicit meshes JAX will not factor or contract it otherwise."""
+    sharding = jax.typeof(leaf).sharding
+    return jax.sharding.reshard(leaf, sharding.update(spec=jax.P())) if any(sharding.spec) else leaf
+
+
+def scatter(leaf: Array, like: Array) -> Array:
+    sharding = jax.typeof(like).sharding
+    return jax.sharding.reshard(leaf, sharding) if any(sharding.spec) else leaf
+
+
 def ravel(x: PyTree) -> Array:
     """All entries as one vector, of the widest dtype."""
-    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(x)])
+    return jnp.concatenate([gather(leaf).ravel() for leaf in jax.tree.leaves(x)])
 
 
 def unravel(vector: Array, like: PyTree) -> PyTree:
-    leaves, treedef = jax.tree.flatten(like)
-    pieces = jnp.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1]) if leaves[1:] else [vector]
-    return treedef.unflatten(
-        [p.reshape(a.shape).astype(a.dtype) for p, a in zip(pieces, leaves, strict=True)]
-    )
+    leaves, structure = jax.tree.flatten(like)
+    pieces = jnp.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1])
+
+    def shaped(piece: Array, leaf: Array) -> Array:
+        return scatter((piece if jnp.iscomplexobj(leaf) else piece.real).reshape(leaf.shape).astype(leaf.dtype), leaf)
+
+    return structure.unflatten(map(shaped, pieces, leaves))

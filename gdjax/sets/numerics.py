@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gdjax._core import tree
 from gdjax._core.tree import PyTree
 
 
@@ -48,6 +49,26 @@ def least(x: PyTree) -> Array:
 
 def most(x: PyTree) -> Array:
     return functools.reduce(jnp.maximum, [jnp.max(leaf, initial=-jnp.inf) for leaf in jax.tree.leaves(x)])
+
+
+def norm(x: PyTree) -> Array:
+    """`tree.norm`, in one pass over x unless its squares leave the range of the dtype."""
+    squares = tree.dot(x, x)
+    limits = jnp.finfo(squares.dtype)
+    safe = (squares > limits.tiny**0.5) & (squares < limits.max**0.5)
+    return jax.lax.cond(safe, lambda: jnp.sqrt(jnp.where(safe, squares, 1)), lambda: tree.norm(x))
+
+
+def quotient(a: Array, b: Array) -> Array:
+    """a/b, whose derivative does not square b."""
+    unit = jax.lax.stop_gradient(b)
+    return with_derivative(a / b, (a / unit) / (b / unit))
+
+
+def probe_length(v: PyTree, distance: Array) -> Array:
+    """The t at which t·v is this long, or 1 where there is none."""
+    t = distance / tree.norm(v)
+    return jnp.where((t > 0) & (t < jnp.inf), t, 1)
 
 
 def centred(step: PyTree) -> PyTree:
