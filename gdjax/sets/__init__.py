@@ -7,4 +7,16 @@ from gdjax.sets.linear import Affine, Halfspace, Polyhedron
 from gdjax.sets.simplex import L1Ball, Simplex
 from gdjax.sets.spectral import NuclearBall, PSDCone
 
-__all__ = ["Affine", "Box", "Halfspace", "L1Ball", "L2Ball", "NonNegative", "NuclearBall", "PSDCone", "Polyhedron", "Set", "Simplex"]
+__all__ = [
+    "Affine",
+    "Box",
+    "Halfspace",
+    "L1Ball",
+    "L2Ball",
+    "NonNegative",
+    "NuclearBall",
+    "PSDCone",
+    "Polyhedron",
+    "Set",
+    "Simplex",
+]

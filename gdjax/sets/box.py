@@ -98,12 +98,6 @@ def _check_order(lowers: list[Any], uppers: list[Any]) -> None:
         try:
             np.broadcast_shapes(np.shape(lower), np.shape(upper))
         except ValueError:
-            raise ValueError(
-                f"`lower` has shape {np.shape(lower)}, but `upper` has {np.shape(upper)}."
-            ) from None
-        if not checks.is_traced((lower, upper)) and not np.all(
-            _ordered(np.asarray(lower), np.asarray(upper))
-        ):
-            raise ValueError(
-                "The Box is empty: `lower` exceeds `upper` somewhere. The order is Box(lower, upper)."
-            )
+            raise ValueError(f"`lower` has shape {np.shape(lower)}, but `upper` has {np.shape(upper)}.") from None
+        if not checks.is_traced((lower, upper)) and not np.all(_ordered(np.asarray(lower), np.asarray(upper))):
+            raise ValueError("The Box is empty: `lower` exceeds `upper` somewhere. The order is Box(lower, upper).")

@@ -46,9 +46,7 @@ class Parts(Prox):
         return structure.unflatten(leaves)
 
     def prox(self, x: PyTree, step: Any) -> PyTree:
-        return self._update(
-            x, lambda term, at: term.prox(at.of(x), step if layout.is_scalar(step) else at.of(step))
-        )
+        return self._update(x, lambda term, at: term.prox(at.of(x), step if layout.is_scalar(step) else at.of(step)))
 
     def metric(self, step: PyTree) -> PyTree:
         return self._update(step, lambda term, at: term.metric(at.of(step)))

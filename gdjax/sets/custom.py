@@ -25,16 +25,10 @@ class Custom(Prox):
 
     def prox(self, x: PyTree, step: Any) -> PyTree:
         like, step = self.proximal.output, step if layout.is_scalar(step) else numerics.least(step)
-        return tree.cast_like(
-            self.proximal(tree.cast_like(x, like), jnp.asarray(step, tree.real_dtype(like))), x
-        )
+        return tree.cast_like(self.proximal(tree.cast_like(x, like), jnp.asarray(step, tree.real_dtype(like))), x)
 
     def value(self, x: PyTree) -> Array:
-        return (
-            super().value(x)
-            if self.evaluate is None
-            else self.evaluate(tree.cast_like(x, self.proximal.output))
-        )
+        return super().value(x) if self.evaluate is None else self.evaluate(tree.cast_like(x, self.proximal.output))
 
     def conjugate(self, v: PyTree, x: PyTree) -> Array:
         if self.bound is None:
@@ -54,9 +48,7 @@ def prepare(name: str, term: Any, x: PyTree) -> Prox:
     """A set, a penalty or a projection function, checked against x and ready to be an argument of `jit`."""
     if isinstance(term, Prox) and type(term).__module__.startswith("gdjax."):
         return term.bind(x)
-    like = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_sharding(leaf)), x
-    )
+    like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_sharding(leaf)), x)
     if not isinstance(term, Prox):
         return Custom(_lift_prox(name, lambda y, step: term(y), like), None, None, False)
     term = term.bind(x)
@@ -79,9 +71,7 @@ def _sharding(leaf: Array) -> Any:
 def _lift_prox(name: str, prox: Callable[[PyTree, Array], PyTree], like: PyTree) -> tracing.Lifted:
     def checked(x: PyTree, step: Array) -> PyTree:
         result = prox(x, step)
-        have, want = (
-            (jax.tree.structure(y), [jnp.shape(v) for v in jax.tree.leaves(y)]) for y in (result, x)
-        )
+        have, want = ((jax.tree.structure(y), [jnp.shape(v) for v in jax.tree.leaves(y)]) for y in (result, x))
         if have != want:
             raise ValueError(
                 f"`{name}` must return a point like x, {want[0]} with shapes {want[1]}, but returned "
@@ -98,9 +88,7 @@ def _lift_number(name: str, fn: Callable[..., Any], *like: PyTree) -> tracing.Li
     def checked(*points: PyTree) -> Array:
         result = fn(*points)
         if result is None or jnp.shape(result) != ():
-            raise ValueError(
-                f"`{name}` must return one number, but returned {checks.describe(result)}. Sum it."
-            )
+            raise ValueError(f"`{name}` must return one number, but returned {checks.describe(result)}. Sum it.")
         return jnp.asarray(result, tree.real_dtype(points[0]))
 
     return tracing.lift(checked, *like)

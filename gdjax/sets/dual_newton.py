@@ -111,8 +111,8 @@ def _solve(p: Polytope, x: Array, step: Array | None) -> _State:
         tolerance = 2 * ease * (scale + eps * jnp.where(jnp.isinf(p.limits), 0, jnp.abs(p.limits)))
         residual = jnp.sum(p.rows * u, axis=1) - p.limits
         error = jnp.where(p.holds(state.multipliers), jnp.abs(residual), residual)
-        solved = jnp.all(error <= jnp.maximum(tolerance, state.excused)) & jnp.all(p.lower <= p.upper)
-        empty = state.empty | ~jnp.all(error < jnp.inf) | ~jnp.all(p.lower <= p.upper)
+        solved = jnp.all(error <= jnp.maximum(tolerance, state.excused))
+        empty = state.empty | ~jnp.all(error < jnp.inf) | ~jnp.all((p.lower <= p.upper) & jnp.isfinite(state.z))
         residual = jnp.where(jnp.isinf(residual), 0, residual)
         return state.replace(residual=residual, tolerance=tolerance, solved=solved & ~empty, empty=empty)
 
@@ -141,6 +141,7 @@ def _solve(p: Polytope, x: Array, step: Array | None) -> _State:
         t, left = search(state.z, p.lower, p.upper, normal, move, gain, full, jnp.min(room))
         t = jnp.where(gain > 0, t, 0)
         z = state.z - t * move
+        z = jnp.where(jnp.abs(z - u) <= 8 * eps * jnp.abs(t * move), u, z)  # from afar, land on the bound
         multipliers = state.multipliers + t * direction
         multipliers = jnp.where(equal, multipliers, jnp.where(room <= t, 0, jnp.maximum(multipliers, 0)))
         following = jnp.clip(z, p.lower, p.upper)
@@ -163,7 +164,7 @@ def _solve(p: Polytope, x: Array, step: Array | None) -> _State:
 
     zeros, none, no = jnp.zeros(m, x.dtype), jnp.int32(0), jnp.array(False)
     state = _State(x, zeros, Basis.empty(p.rows), jnp.zeros(n, bool), zeros, zeros, zeros, no, none, none, no, no)
-    limit = 200 + 10 * m + 40 * min(m, n)
+    limit = 500 + 50 * m + 200 * min(m, n)
     return jax.lax.while_loop(
         lambda s: ~s.solved & ~s.empty & (s.count < limit), iterate, measure(state, jnp.zeros_like(x))
     )

@@ -116,7 +116,10 @@ def _plan(members: list[Any], x: PyTree) -> Any:
         return _plan([Boxes(boxes), *others], x)
     if len(members) == 1:
         return members[0]
-    axes = {m.axis if isinstance(m, Simplex | L1Ball | L2Ball) and getattr(m, "center", None) is None else None for m in others}
+    axes = {
+        m.axis if isinstance(m, Simplex | L1Ball | L2Ball) and getattr(m, "center", None) is None else None
+        for m in others
+    }
     if len(axes) == 1 and None not in axes and not any(map(jnp.iscomplexobj, jax.tree.leaves(x))):
         return Sliced(boxes[0] if boxes else Box(), tuple(others), axes.pop())
     flat, curved = [m for m in members if is_polyhedral(m, x)], [m for m in members if not is_polyhedral(m, x)]
@@ -143,7 +146,9 @@ def _refuse_if_empty(members: list[Any], x: PyTree) -> None:
         lower = functools.reduce(np.maximum, [b[i] for b in lowers], 0.0 if simplices else -np.inf)
         upper = functools.reduce(np.minimum, [b[i] for b in uppers], np.inf)
         if np.any(lower > upper):
-            raise ValueError("The intersection is empty: a lower bound of one member exceeds an upper bound of another.")
+            raise ValueError(
+                "The intersection is empty: a lower bound of one member exceeds an upper bound of another."
+            )
         if simplices and leaf.size:
             least, most = least + np.mean(lower) * leaf.size, most + np.mean(upper) * leaf.size
     for simplex in simplices:

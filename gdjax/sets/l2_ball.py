@@ -37,9 +37,7 @@ class L2Ball(BuiltIn):
 
     def bind(self, x: PyTree) -> "L2Ball":
         layout.check_axis(self, self.axis, x)
-        if self.center is not None and any(
-            map(np.iscomplexobj, layout.spread("center", self.center, x, 0.0))
-        ):
+        if self.center is not None and any(map(np.iscomplexobj, layout.spread("center", self.center, x, 0.0))):
             if not all(map(jnp.iscomplexobj, jax.tree.leaves(x))):
                 raise ValueError("`center` is complex, but x is real. Start from a complex x.")
         return self
@@ -66,9 +64,7 @@ class L2Ball(BuiltIn):
     def support(self, v: PyTree) -> Array:
         v = tree.widen(v)
         reach = numerics.times(self.radius, tree.total(layout.along(self.axis, tree.norm, v)))
-        return (
-            reach if self.center is None else reach + tree.dot(v, layout.fit("center", self.center, v, 0.0))
-        )
+        return reach if self.center is None else reach + tree.dot(v, layout.fit("center", self.center, v, 0.0))
 
     @property
     def takes_l1(self) -> bool:  # type: ignore[override]

@@ -32,12 +32,8 @@ def place(
         if key in parts and parts[key][0] is not None:
             yield from place(name + label, child, parts[key][0], is_item, parts[key][1])
         elif jax.tree.leaves(child, is_leaf=lambda node: not _children(node) and is_item(node)):
-            has = (
-                f"has only {[key for key in parts if parts[key][0] is not None]}" if parts else "is one array"
-            )
-            raise ValueError(
-                f"`{name}{label}` names a part that x lacks: there x {has}. Mirror x's structure."
-            )
+            has = f"has only {[key for key in parts if parts[key][0] is not None]}" if parts else "is one array"
+            raise ValueError(f"`{name}{label}` names a part that x lacks: there x {has}. Mirror x's structure.")
 
 
 def is_leaf(node: Any) -> bool:
@@ -80,9 +76,7 @@ def spread(name: str, value: PyTree, x: PyTree, default: float) -> list[Any]:
     for label, item, part, start in place(name, value, x, is_leaf):
         for i, leaf in enumerate(jax.tree.leaves(part), start):
             have, want = np.shape(item), np.shape(leaf)
-            if len(have) > len(want) or any(
-                a not in (1, b) for a, b in zip(have[::-1], want[::-1], strict=False)
-            ):
+            if len(have) > len(want) or any(a not in (1, b) for a, b in zip(have[::-1], want[::-1], strict=False)):
                 raise ValueError(f"`{label}` has shape {have}, which does not broadcast to x's shape {want}.")
             values[i] = item
     return values
@@ -111,12 +105,8 @@ def steps(step: Any, x: PyTree) -> PyTree:
 def axis(value: Any) -> Axis:
     """The `axis` argument, checked."""
     many = value if isinstance(value, tuple | list) else (value,)
-    if value is not None and not all(
-        isinstance(a, numbers.Integral) and not isinstance(a, bool) for a in many
-    ):
-        raise TypeError(
-            f"`axis` must be an integer, a tuple of them or None, but got {checks.describe(value)}."
-        )
+    if value is not None and not all(isinstance(a, numbers.Integral) and not isinstance(a, bool) for a in many):
+        raise TypeError(f"`axis` must be an integer, a tuple of them or None, but got {checks.describe(value)}.")
     return None if value is None else tuple(map(int, many)) if many is value else int(value)
 
 

@@ -62,9 +62,7 @@ class Elastic(Prox):
 
     def conjugate(self, v: PyTree, x: PyTree) -> Array:
         v, x = tree.widen((v, x))
-        slope = jax.tree.map(
-            jnp.multiply, self._weights("l2", x), x
-        )  # the square lies above its tangent at x
+        slope = jax.tree.map(jnp.multiply, self._weights("l2", x), x)  # the square lies above its tangent at x
         rest = tree.add_scaled(v, -2, slope)
         if self._has("l1"):
             bound = self.within.conjugate_l1(rest, x, self._weights("l1", x))

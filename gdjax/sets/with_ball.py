@@ -42,7 +42,9 @@ class WithBall(BuiltIn):
         normal = tree.scale((1 + jnp.exp(level)) / t, tree.sub(pulled, u))
         split = tree.dot(normal, u) + self.ball.support(tree.sub(v, normal))
         split += 8 * tree.eps(x) * (tree.norm(v) + tree.norm(normal)) * reach
-        whole = jnp.fmin(self.ball.support(v), self.other.conjugate(v, x)) if self.other.bounded else self.ball.support(v)
+        whole = (
+            jnp.fmin(self.ball.support(v), self.other.conjugate(v, x)) if self.other.bounded else self.ball.support(v)
+        )
         return jnp.fmin(split, whole)
 
     @property
@@ -57,7 +59,9 @@ def _center(given: PyTree) -> PyTree:
 def _trial(level: Array, given: PyTree) -> tuple[PyTree, PyTree]:
     """The point pulled towards the centre by λ = exp(level), and its projection on K."""
     both, x, step = given
-    rates = jax.tree.map(lambda s: jnp.exp(jnp.log(s) + level.astype(s.dtype)), layout.steps(step if step is not None else 1.0, x))
+    rates = jax.tree.map(
+        lambda s: jnp.exp(jnp.log(s) + level.astype(s.dtype)), layout.steps(step if step is not None else 1.0, x)
+    )
     factors = jax.tree.map(lambda r: numerics.quotient(jnp.ones_like(r), 1 + jnp.minimum(r, _huge(r))), rates)
     pulled = jax.tree.map(lambda v, c, f: jnp.where(level == -jnp.inf, v, c + (v - c) * f), x, _center(given), factors)
     return pulled, both.other.prox(pulled, 1.0 if step is None else jax.tree.map(jnp.multiply, step, factors))
