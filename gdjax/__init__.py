@@ -1,19 +1,25 @@
 """Gradient methods on JAX that take any constraint, need no tuning and tell the truth."""
 
-from gdjax import objectives, sets, step_sizes, theory
+from gdjax import methods, objectives, sets, step_sizes, theory, transforms
 from gdjax._api.gradient_descent import gradient_descent
+from gdjax._api.minimize import minimize
 from gdjax._core.result import ConvergenceWarning, History, Result, Status
 from gdjax._core.watch import Interrupted
+from gdjax.minibatches import Minibatches
 
 __all__ = [
     "ConvergenceWarning",
     "History",
     "Interrupted",
+    "Minibatches",
     "Result",
     "Status",
     "gradient_descent",
+    "methods",
+    "minimize",
     "objectives",
     "sets",
     "step_sizes",
     "theory",
+    "transforms",
 ]

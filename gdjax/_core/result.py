@@ -78,6 +78,8 @@ class Result(Node):
     """The last iterate of `gradient_descent`."""
     state: PyTree = None
     """What `gradient_descent(..., resume=)` continues from."""
+    hessian_products: Array | None = None
+    """The Hessian-vector products that `minimize` took, beside its `grad_evals`. A whole Hessian counts as n."""
 
     @property
     def converged(self) -> Array:

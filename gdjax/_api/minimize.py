@@ -1,0 +1,156 @@
+"""`minimize`: to convergence, with nothing to tune."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax._api import pose
+from gdjax._core import checks, curvature, flat, implicit, loop, stopping, tracing, tree
+from gdjax._core.problem import Problem
+from gdjax._core.result import History, Result, Status, warn_of_failure
+from gdjax._core.tree import PyTree
+from gdjax.methods import BFGS, LBFGS, Spectral, Subgradient
+from gdjax.methods.base import Method
+from gdjax.methods.stage import Stage
+
+_MAX_STEPS = 20_000
+_BFGS_FOR_KINKS = 1000
+"""The largest n at which an n × n matrix is worth its cost among kinks."""
+_BFGS_LIMIT = 20_000
+
+_ADVICE = {
+    Status.MAX_STEPS: "x is the best point seen, and not yet a minimiser. Raise `max_steps`, or check that f has a "
+    "minimum.",
+    Status.STALLED: "no lower point could be found, but x cannot be confirmed as a minimiser. That is usual at the "
+    "minimum of an f with kinks. Otherwise check that f has a minimum and a correct gradient, or use float64.",
+    Status.DIVERGED: "f decreases without bound. Check its sign, or add a constraint or a penalty.",
+}
+_init, _report = jax.jit(Stage.init), jax.jit(Stage.report)
+
+
+def minimize(
+    f: Callable[..., Any],
+    x0: PyTree,
+    *,
+    method: Method | None = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    args: tuple[Any, ...] = (),
+    has_aux: bool = False,
+    constraint: Any = None,
+    penalty: Any = None,
+    convex: bool = False,
+    distance: Any = None,
+    history: bool | int = False,
+    progress: bool = False,
+) -> Result:
+    """Find a local minimiser of f, and say truthfully whether it was found.
+
+    Args:
+        f: a JAX function, called as `f(x, *args)`, that returns one real number.
+        x0: the start: an array or any pytree of arrays. It is projected first.
+        method: one of `methods`. By default it is chosen from the size of x and the constraints.
+        tol: the relative error allowed in x, as the Newton step estimates it. By default 1e-4 in float32 and
+            1e-7 in float64.
+        max_steps: by default 20,000.
+        args: further arguments of f.
+        has_aux: f returns `(value, aux)`, and `Result.aux` is aux at the returned point.
+        constraint: a set from `sets`, a projection function, or a partial pytree of these.
+        penalty: a penalty from `penalties`, or a partial pytree of them.
+        convex: a promise that f is convex. With a bounded set or `distance`, it makes `Result.gap` finite.
+        distance: a bound on ‖x0 − x*‖.
+        history: record every step (True) or every so many steps (a number) in `Result.history`.
+        progress: show a progress bar, in a plain call.
+
+    Returns:
+        A `Result`. Its `x`, `value` and `aux` can be differentiated with respect to anything that f, the set or
+        the penalty depends on.
+
+    >>> r = minimize(lambda x: (x[0] - 1) ** 2 + 10 * (x[1] - 2) ** 2, [0, 0])
+    >>> bool(r.converged), r.x.round(4).tolist()
+    (True, [1.0, 2.0])
+    """
+    x0 = checks.point("x0", x0)
+    x = flat.promote(x0)
+    options = {"constraint": constraint, "penalty": penalty, "convex": convex, "distance": distance}
+    problem = pose.pose(f, x0, x, args=args, has_aux=has_aux, order=1, **options)  # type: ignore[arg-type]
+    result = run(problem, x, method=method, tol=tol, max_steps=max_steps, history=history, progress=progress)
+    if has_aux:
+        result = result.replace(aux=_aux(problem, result.x, x))
+    warn_of_failure(result, _ADVICE)
+    return result
+
+
+def run(
+    problem: Problem,
+    x: PyTree,
+    *,
+    method: Method | None = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    history: bool | int = False,
+    progress: bool = False,
+) -> Result:
+    """`minimize` on a posed problem, from an x whose leaves have one precision. It does not warn."""
+    every = pose.record_interval(history)
+    max_steps = _MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps)
+    tol = (1e-7 if problem.eps < 1e-10 else 1e-4) if tol is None else checks.number("tol", tol)
+    first, second = _choose(problem, flat.Layout.of(x).size, method)
+
+    def complete(stage: Stage) -> Result:
+        report = functools.partial(_report, stage)
+        return loop.run(stage, _init(stage), max_steps, report, every=every, progress=progress)
+
+    traced = tracing.is_tracing()
+    stage = Stage(problem, x, first, tol, np.int32(max_steps), gives_way=second is not None)
+    stage = jax.lax.stop_gradient(stage) if traced else stage
+    result = complete(stage)
+    if second is not None and (traced or result.status == Status.STALLED):
+        later = complete(stage.replace(method=second, gives_way=False, before=result.replace(history=None)))
+        result = later.replace(history=result.history and later.history and _join(result.history, later.history))
+    return _differentiable(problem, result, x) if traced else result
+
+
+def _choose(problem: Problem, n: int, method: Any) -> tuple[Method, Method | None]:
+    """The method, and another to take over should it stall among kinks."""
+    if method is None:
+        method = Spectral() if not problem.free else BFGS() if n <= curvature.DENSE else LBFGS()
+        if isinstance(method, BFGS) or not stopping.may_have_kinks(problem):
+            return method, None
+        return method, BFGS() if n <= _BFGS_FOR_KINKS else Subgradient()
+    if not isinstance(method, Method):
+        raise TypeError(f"`method` must be one of `gdjax.methods`, such as LBFGS(), but got {checks.describe(method)}.")
+    if not (problem.free or method.proximal):
+        raise ValueError(
+            f"{type(method).__name__} cannot honour a `constraint` or a `penalty`. Use Spectral(), or leave `method` out."
+        )
+    if isinstance(method, BFGS) and n > _BFGS_LIMIT:
+        raise ValueError(f"BFGS keeps an n × n matrix, and is limited to n = {_BFGS_LIMIT}; x has {n}. Use LBFGS().")
+    return method, None
+
+
+def _join(first: History, second: History) -> History:
+    """The records of two stages as one history, with any empty slots last."""
+    both = jax.tree.map(lambda a, b: jnp.concatenate([a, b[1:]]), first, second)
+    if not checks.is_traced(both):
+        return both
+    order = jnp.argsort(both.step < 0, stable=True)[: len(first.step) + 1]
+    return jax.tree.map(lambda column: column[order], both)
+
+
+def _differentiable(problem: Problem, result: Result, like: PyTree) -> Result:
+    layout = flat.Layout.of(like)
+    flattened, x = flat.flatten(problem, layout), layout.ravel(tree.cast_like(result.x, like))
+    return result.replace(
+        x=problem.narrow(layout.unravel(implicit.minimiser(flattened, x, result.converged))),
+        value=implicit.least_value(flattened, x, result.value, result.converged),
+    )
+
+
+@jax.jit
+def _aux(problem: Problem, x: PyTree, like: PyTree) -> PyTree:
+    return problem.evaluate(tree.cast_like(x, like)).aux

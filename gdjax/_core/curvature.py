@@ -1,0 +1,261 @@
+"""The Hessian at a point: as a matrix when x is small, and through its products when x is large.
+
+Both forms find a diagonal that takes the units out of the coordinates, and solve in the coordinates so scaled.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax._core import tree
+from gdjax._core.problem import Point, Problem
+
+DENSE = 256
+"""The largest n for which the Hessian is formed, and so the largest for which saddles are ruled out."""
+_MOST_ENTRIES = 2**24
+"""Columns of the Hessian are computed in groups, whose intermediate arrays have at most this many entries."""
+_PROBES = 4
+
+Linear = Callable[[Array], Array]
+
+
+class Aim(NamedTuple):
+    """How well an iterative solve must be done, for a step that will be compared with tol·length."""
+
+    length: Array | float
+    tol: Array | float
+    reduction: Array | float = 0.03
+    """Of the residual, at the least."""
+
+
+class Solution(NamedTuple):
+    """Of M·x = right, for a symmetric M that may be singular or indefinite."""
+
+    x: Array
+    solved: Array
+    saddle: Array
+    """Whether M has a clearly negative eigenvalue."""
+    escape: Array
+    """If so, a unit vector along which it curves down."""
+    products: Array
+    inverse: Array | None = None
+
+
+def linearize(fn: Linear, x: Array, sizes: Array, eps: float, inside: Linear = lambda x: x) -> tuple[Linear, float]:
+    """The derivative of fn at x, and its relative error. Without autodiff, by differences at points `inside`."""
+
+    def by_differences(v: Array) -> Array:
+        largest = jnp.max(abs(v) / sizes)
+        h = eps ** (1 / 3) / jnp.where(largest > 0, largest, 1)
+        ahead, behind = jax.lax.map(lambda h: fn(inside(x + h * v)), jnp.array([h, -h]))
+        return (ahead - behind) / (2 * h)
+
+    try:
+        derivative = jax.linearize(fn, x)[1]
+        # The linear part of a `custom_vjp` function traces, but can only be run backwards.
+        exact = "custom_lin" not in str(jax.make_jaxpr(derivative)(x))
+    except (TypeError, ValueError, RuntimeError):  # a callback, or an operation that has no rule
+        exact = False
+    linear, error = (derivative, eps) if exact else (by_differences, eps ** (2 / 3))
+    # An infinite derivative, as of x^1.5 at a bound, is left for the line search to find.
+    return lambda v: _finite(linear(v)), error
+
+
+def typical(sizes: Array) -> Array:
+    """Sizes for the entries of x, none of them 0."""
+    return jnp.where(jnp.any(sizes > 0), jnp.maximum(sizes, jnp.max(sizes) / 1000), 1)
+
+
+def measure(problem: Problem, point: Point, sizes: Array, effort: Array) -> "Dense | Krylov":
+    """The curvature of f at the point. `sizes` are typical of each entry of x; `effort` is the work so far."""
+    product, error = linearize(lambda x: problem.evaluate(x).grad, point.x, sizes, problem.eps, problem.term.project)
+    # Where f is straight, take the curvature at which a step is as long as x.
+    straight = jnp.where(point.grad == 0, 1 / sizes, abs(point.grad)) / sizes
+    if point.x.size <= DENSE:
+        return Dense(product, error, straight, max(1, _MOST_ENTRIES // problem.objective.width))
+    return Krylov(product, error, straight, effort, problem.convex)
+
+
+def _on_face(product: Linear, face: Linear | None) -> Linear:
+    """The Hessian H as seen from a prox with Jacobian J: JHJ, plus the set's own curvature J(I − J)."""
+
+    def operator(v: Array) -> Array:
+        assert face is not None
+        along = face(v)
+        return face(product(along) + (v - along))
+
+    return product if face is None else operator
+
+
+class Dense:
+    def __init__(self, product: Linear, error: float, straight: Array, group: int) -> None:
+        n = straight.size
+        identity = jnp.eye(n, dtype=straight.dtype)
+        matrix = jax.vmap(product)(identity) if group >= n else jax.lax.map(product, identity, batch_size=group)
+        self.matrix = matrix / 2 + matrix.T / 2
+        self.bends = abs(jnp.diagonal(self.matrix))
+        diagonal = _bounded(jnp.where(self.bends > 0, self.bends, straight))
+        # Only an indefinite matrix has larger entries off its diagonal.
+        self.diagonal = _bounded(diagonal * jnp.maximum(jnp.max(abs(self._scaled(jax.lax.rsqrt(diagonal))), 1), 1))
+        self.error, self.products, self.faces = error, jnp.int32(n), jnp.int32(10 + n)
+
+    def _scaled(self, unit: Array) -> Array:
+        return unit[:, None] * self.matrix * unit
+
+    def product(self, v: Array) -> Array:
+        return tree.matmul(self.matrix, v)
+
+    def norm(self, unit: Array) -> Array:
+        """A bound on the eigenvalues, in coordinates with these units."""
+        return jnp.max(jnp.sum(abs(self._scaled(unit)), 1))
+
+    def neighbours(self, x: Array, tol: Array) -> Array:
+        """The size that each entry of x borrows from those that it is coupled with."""
+        return jnp.sqrt(tol) * tree.matmul(abs(self.matrix), abs(x)) / self.diagonal
+
+    def solve(self, unit: Array, face: Linear | None, right: Array, aim: Aim) -> Solution:
+        """By Cholesky's method, with the least shift of the diagonal that lets it succeed."""
+        n = right.size
+        identity, matrix = jnp.eye(n, dtype=right.dtype), self._scaled(unit)
+        weights = self.diagonal * unit * unit
+        if face is not None:
+            jacobian = jax.vmap(face)(identity)
+            matrix = jax.vmap(_on_face(lambda v: tree.matmul(matrix, v), lambda v: tree.matmul(jacobian, v)))(identity)
+            weights += abs(1 - jnp.diagonal(jacobian))
+        balance = jax.lax.rsqrt(_bounded(weights))
+        matrix = balance[:, None] * matrix * balance
+
+        def shifted(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            # A matrix that is not nearly semidefinite usually needs a large shift.
+            shift = jnp.where(carry[0] < tolerated, 8 * carry[0], jnp.maximum(4 * carry[0], 1e-4))
+            return shift, jnp.linalg.cholesky(matrix + shift * identity)
+
+        least = float(jnp.finfo(right.dtype).eps)
+        tolerated = 32 * n**0.5 * self.error
+        unfactored = (jnp.asarray(least / 4, right.dtype), jnp.full_like(matrix, jnp.nan))
+        shift, factor = jax.lax.while_loop(lambda c: ~(c[1][-1, -1] > 0) & (c[0] < 4 * n), shifted, unfactored)
+        inverse = jax.scipy.linalg.cho_solve((factor, True), identity)
+
+        # Inverse iteration, from the column that holds most of the lowest eigenvector.
+        escape = inverse[jnp.argmax(jnp.diagonal(inverse))]
+        escape = jax.lax.fori_loop(0, 8 * (shift > tolerated), lambda _, v: _unit(tree.matmul(inverse, v)), escape)
+        inverse = balance[:, None] * inverse * balance
+        x = tree.matmul(inverse, right)
+        return Solution(x, tree.all_finite(x), shift > 8 * tolerated, _unit(balance * escape), jnp.int32(0), inverse)
+
+
+class _Gradients(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    square: Array
+    products: Array
+    bend: Array
+    """The curvature along the last direction."""
+
+
+class Krylov:
+    def __init__(self, product: Linear, error: float, straight: Array, effort: Array, convex: bool) -> None:
+        self.product, self.error, self.effort, self.convex = product, error, effort, convex
+        self.faces = jnp.minimum(1 + effort // 200, 10)
+        probes = jnp.clip(effort // 25, _PROBES, 64)
+
+        def equilibrate(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+            """Scale rows to equal norms, which random products estimate (Bradley and Murray, 2011)."""
+            unit, _, _, done = carry
+
+            def probe(i: Array, total: Array) -> Array:
+                return total + abs(unit * product(unit * _scatter(unit, done + i)))
+
+            rows = jax.lax.fori_loop(0, probes, probe, jnp.zeros_like(unit)) / probes
+            logs = jnp.log(jnp.where(rows > 0, rows, 1))
+            level = jnp.sum(logs) / jnp.maximum(jnp.sum(rows > 0), 1)
+            # What chance could explain is left alone, since a noisy scale spoils a good one.
+            chance = 6 / jnp.sqrt(probes).astype(unit.dtype)
+            excess = jnp.where(rows > 0, logs - level - jnp.clip(logs - level, -chance, chance), 0)
+            uneven = jnp.max(abs(excess)) > chance
+            return unit * jnp.exp(-(level + excess) / 2), rows > 0, uneven, done + probes
+
+        start = (jnp.ones_like(straight), jnp.zeros(straight.shape, bool), jnp.array(True), jnp.int32(0))
+        unit, bent, _, self.products = jax.lax.while_loop(lambda c: c[2] & (c[3] < 8 * probes), equilibrate, start)
+        self.diagonal = _bounded(jnp.where(bent, 1 / unit / unit, straight))
+        self.bends = jnp.where(bent, self.diagonal, 0)
+
+    def norm(self, unit: Array) -> Array:
+        """About the largest eigenvalue, in coordinates with these units, by a few power steps."""
+        v = jax.lax.fori_loop(0, 3, lambda _, v: unit * self.product(unit * _unit(v)), 1 + _scatter(unit, 0))
+        return 1.5 * tree.norm(v)
+
+    def neighbours(self, x: Array, tol: Array) -> Array:
+        """The size of a typical entry of x, in the units of each."""
+        return tree.norm(jnp.sqrt(self.bends) * x) / jnp.sqrt(x.size * self.diagonal)
+
+    def solve(self, unit: Array, face: Linear | None, right: Array, aim: Aim) -> Solution:
+        """By conjugate gradients: roughly if the answer is long beside x, and with care if it is short."""
+        length, tol, reduction = aim
+        operator = _on_face(lambda v: unit * self.product(unit * v), face)
+        weights = 1.0 if face is None else _bounded(self.diagonal * unit * unit)
+        shift = 4 * self.error
+
+        def iterate(c: _Gradients) -> _Gradients:
+            image = operator(c.direction) + shift * weights * c.direction
+            bend = tree.dot(c.direction, image)
+            size = jnp.where(bend > 0, c.square / bend, 0)
+            residual = c.residual - size * image
+            square = tree.dot(residual, residual / weights)
+            direction = jnp.where(bend > 0, residual / weights + square / c.square * c.direction, c.direction)
+            return _Gradients(c.x + size * c.direction, residual, direction, square, c.products + 1, bend)
+
+        def run(right: Array, most: Array, enough: Callable[[_Gradients], Array]) -> _Gradients:
+            square = tree.dot(right, right / weights)
+            first = _Gradients(0 * right, right, right / weights, square, jnp.int32(0), jnp.ones_like(square))
+            return jax.lax.while_loop(lambda c: (c.bend > 0) & (c.products < most) & ~enough(c), iterate, first)
+
+        scale = tree.norm(right / jnp.sqrt(weights))
+        scale = jnp.where(scale > 0, scale, 1)
+
+        def enough(c: _Gradients) -> Array:
+            # A small residual may hide a long step along a flat direction. A step known to be long needs no care.
+            careful = jnp.sqrt(c.square) * scale <= tol**1.5 * length
+            return (c.square <= reduction**2) & (careful | (tree.dot(c.x, c.x) > (tol * length / scale) ** 2))
+
+        # A rough solve is only a step, and may cost what has been spent already. An exact one has no substitute.
+        newton = run(right / scale, jnp.where(reduction < 0.01, 100 + 10 * right.size, self.effort), enough)
+        x = jnp.where(newton.products > (newton.bend <= 0), newton.x, newton.direction) * scale
+        last, products = newton, newton.products
+        if not self.convex:
+            # By symmetry the gradient can be blind to the way down from a saddle. A random vector is not.
+            suspect = (newton.bend > 0) & (tree.norm(x) <= jnp.sqrt(tol) * length)
+            random = _unit((face or (lambda v: v))(_scatter(right, -1)) * jnp.sqrt(weights))
+            most = suspect * jnp.clip(self.effort // 16, 8, 100)
+            check = run(random, most, lambda c: c.square <= 0.01 / right.size)
+            last, products = tree.where(suspect, check, newton), products + check.products
+        saddle = last.bend < -256 * self.error * tree.dot(last.direction, weights * last.direction)
+        return Solution(x, enough(newton), saddle, _unit(last.direction), products)
+
+
+def _scatter(like: Array, seed: Array | int) -> Array:
+    """Numbers of random sign and of size about 1. A hash of the index is far cheaper than `jax.random`."""
+    bits = jnp.arange(like.size, dtype="uint32") + jnp.int32(seed + 2).astype("uint32") * jnp.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)
+    uniform = (bits >> 8).astype(like.dtype) / 2**24 - 0.5
+    return uniform * 2 + jnp.sign(uniform) / 2
+
+
+def _unit(v: Array) -> Array:
+    v = v / jnp.maximum(jnp.max(abs(v)), jnp.finfo(v.dtype).tiny)
+    return v * jax.lax.rsqrt(jnp.maximum(tree.dot(v, v), 0.25))
+
+
+def _finite(v: Array) -> Array:
+    return jnp.where(jnp.isfinite(v), v, 0)
+
+
+def _bounded(v: Array) -> Array:
+    """Positive numbers whose reciprocals are normal numbers too."""
+    least = 1e3 * float(jnp.finfo(v.dtype).tiny)
+    return jnp.clip(v, least, 1 / least)

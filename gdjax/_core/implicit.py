@@ -1,0 +1,146 @@
+"""Derivatives of a minimiser and of the least value, from the optimality condition x = prox(x − a∇f(x)).
+
+They do not depend on how x was found, and none of this is traced unless a derivative is asked for.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from gdjax._core import curvature, newton, tree
+from gdjax._core.problem import Problem
+from gdjax._core.tree import PyTree
+
+_MOST_REFINEMENTS = 8
+
+
+@jax.custom_jvp
+def minimiser(problem: Problem, x: Array, converged: Array) -> Array:
+    """x, a flat solution of the problem, as a function of the problem's numbers."""
+    return x
+
+
+@jax.custom_jvp
+def least_value(problem: Problem, x: Array, value: Array, converged: Array) -> Array:
+    """The value at x, as a function of the problem's numbers."""
+    return value
+
+
+def _minimiser_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    problem, _, converged = primals
+    x = minimiser(*primals)  # so that this rule has derivatives of its own
+    return x, _velocity(problem, _moving(tangents[0]), x, converged)
+
+
+def _least_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    """Along the face that x is on, f + h is level. So x may follow the set in any way: no system is solved."""
+    problem, x, _, converged = primals
+    x = minimiser(problem, x, converged)
+    return least_value(*primals), _rate(problem, _moving(tangents[0]), x, converged)
+
+
+minimiser.defjvp(_minimiser_jvp, symbolic_zeros=True)
+least_value.defjvp(_least_value_jvp, symbolic_zeros=True)
+
+
+def _moving(tangent: Problem) -> dict[int, Array]:
+    """The tangents that are not known to be 0, by the number of their leaf."""
+    leaves = jax.tree.leaves(tangent, is_leaf=lambda leaf: isinstance(leaf, SymbolicZero))
+    return {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
+
+
+def _differentiate(fn: Callable[[Problem], Array], problem: Problem, moving: dict[int, Array]) -> Array:
+    leaves, treedef = jax.tree.flatten(problem)
+
+    def of_moving(some: dict[int, Array]) -> Array:
+        return fn(jax.tree.unflatten(treedef, [some.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+
+
+@jax.jit
+def _rate(problem: Problem, moving: dict[int, Array], x: Array, converged: Array) -> Array:
+    point = problem.evaluate(x)
+    grad = point.grad
+    # Every step size has x as its fixed point. This one moves no further than x is long, and inside the set, where
+    # the gradient is rounding error, hardly at all.
+    length = jnp.max(curvature.typical(abs(x)))
+    slope = tree.max_abs(grad) + abs(point.value) / length
+    step = jax.lax.stop_gradient(length / jnp.where(slope > 0, slope, 1))
+
+    def value(moved: Problem) -> Array:
+        if problem.free:
+            return moved.evaluate(x).value
+        z = x - step * grad
+        return moved.total(moved.evaluate(x + (moved.term.prox(z, step) - problem.term.prox(z, step))))
+
+    return _differentiate(value, problem, moving) * jnp.where(converged, 1, jnp.nan)
+
+
+@jax.jit
+def _velocity(problem: Problem, moving: dict[int, Array], x: Array, converged: Array) -> Array:
+    """Solve (I − J + JH)·dx = −d(residual), for the Jacobian J of the prox, in coordinates free of units."""
+    fixed, at = jax.lax.stop_gradient((problem, x))
+    point, sizes = fixed.evaluate(at), curvature.typical(abs(at))
+    hessian = curvature.measure(fixed.replace(convex=True), point, sizes, jnp.int32(100))
+    steps = 1 / hessian.diagonal if problem.free else newton.safe_steps(fixed, point, hessian, sizes)
+    unit = jnp.sqrt(steps)
+    jacobian = jax.linearize(lambda z: fixed.term.prox(z, steps), at - steps * point.grad)[1]
+
+    def residual(problem: Problem, x: Array) -> Array:
+        grad = unit * problem.evaluate(x).grad
+        return grad if problem.free else newton.fixed_point_residual(problem.term, x, grad, unit)
+
+    def face(v: Array) -> Array:
+        return jacobian(unit * v) / unit
+
+    def complement(v: Array) -> Array:
+        return v - unit * hessian.product(unit * v)
+
+    def approximately(transposed: bool, right: Array, aim: curvature.Aim) -> tuple[Array, Array]:
+        """The inverse is I + J·M⁻¹·J(I − H), where M is the symmetric matrix that Newton steps solve with."""
+        if problem.free:
+            solution = hessian.solve(unit, None, right, aim)
+            return solution.x, solution.solved
+        solution = hessian.solve(unit, face, face(right if transposed else complement(right)), aim)
+        return right + (complement(face(solution.x)) if transposed else face(solution.x)), solution.solved
+
+    def solver(transposed: bool) -> Callable[[curvature.Linear, Array], Array]:
+        def solve(product: curvature.Linear, right: Array) -> Array:
+            """Refine until the correction, which estimates the error, is negligible."""
+
+            def refine(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                v, _, count = carry
+                aim = curvature.Aim(0.0, 1.0, jnp.where(count == 0, problem.eps**0.5 / 10, 0.009))
+                correction, solved = approximately(transposed, right - product(v), aim)
+                error = tree.norm(correction) / tree.norm(v + correction)
+                return v + correction, jnp.where(solved, error, jnp.inf), count + 1
+
+            def unfinished(carry: tuple[Array, Array, Array]) -> Array:
+                return (carry[1] > problem.eps**0.5) & (carry[2] < _MOST_REFINEMENTS)
+
+            start = (jnp.zeros_like(right), jnp.ones((), right.dtype), jnp.int32(0))
+            v, error, _ = jax.lax.while_loop(unfinished, refine, start)
+            sound = converged & ((error <= 30 * problem.eps**0.5) | jnp.all(v == 0))
+            return jnp.where(jnp.all(right == 0), 0, jnp.where(sound, v, jnp.nan))
+
+        return solve
+
+    linear = jax.linearize(lambda x: residual(problem, x), x)[1]
+    right = _differentiate(lambda moved: residual(moved, x), problem, moving)
+    return -unit * jax.lax.custom_linear_solve(lambda v: linear(unit * v), right, solver(False), solver(True))
+
+
+@jax.custom_jvp
+def only_if(sound: Array, outputs: PyTree) -> PyTree:
+    """The outputs, whose derivatives are NaN unless `sound` holds."""
+    return outputs
+
+
+@only_if.defjvp
+def _only_if_jvp(primals: tuple[Array, PyTree], tangents: tuple[Array, PyTree]) -> tuple[PyTree, PyTree]:
+    return only_if(*primals), tree.scale(jnp.where(primals[0], 1, jnp.nan), tangents[1])

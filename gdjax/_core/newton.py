@@ -1,0 +1,134 @@
+"""The Newton step: to the minimiser of f's quadratic model plus h. Its length is the distance left to go."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax._core import tree
+from gdjax._core.curvature import Aim, Dense, Krylov, Solution, linearize
+from gdjax._core.line_search import Line
+from gdjax._core.problem import Point, Problem
+from gdjax._core.prox import Prox
+
+
+class Newton(NamedTuple):
+    line: Line
+    bend: Array
+    """dᵀHd, for the line's direction d."""
+    error: Array
+    """The estimate of |x − x*|, entry by entry."""
+    decrement: Array
+    """About twice the estimate of f(x) − f*."""
+    steps: Array
+    """A step size for each entry, free of units, that the prox honours."""
+    solution: Solution
+    """Of the linear system at x, with `escape` and `inverse` in the units of x."""
+
+
+def step(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: Array, tol: Array) -> Newton:
+    if not problem.free:
+        return _proximal(problem, point, curvature, sizes, tol)
+    unit = jax.lax.rsqrt(curvature.diagonal)
+    solution = curvature.solve(unit, None, -unit * point.grad, Aim(tree.norm(point.x / unit), tol))
+    line = Line.along(point, unit * solution.x)
+    inverse = None if solution.inverse is None else unit[:, None] * solution.inverse * unit
+    solution = solution._replace(escape=unit * solution.escape, inverse=inverse)
+    return Newton(line, -line.slope, abs(line.direction), abs(line.slope), unit * unit, solution)
+
+
+def safe_steps(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: Array) -> Array:
+    """Step sizes for a proximal gradient step that does not overshoot the model's minimum."""
+    # A step far longer than x would drown x in the rounding of a projection that couples the entries.
+    least = 0 if problem.term.separable else abs(point.grad) / (8 * jnp.max(sizes))
+    steps = problem.term.metric(1 / jnp.maximum(curvature.diagonal, least))
+    return steps / jnp.maximum(1.05 * curvature.norm(jnp.sqrt(steps)), 1)
+
+
+def fixed_point_residual(term: Prox, x: Array, grad: Array, unit: Array) -> Array:
+    """x − prox(x − grad) in the given units, arranged to be exactly the gradient where the prox does nothing."""
+    z = x - unit * grad
+    return grad + (z - term.prox(z, unit * unit)) / unit
+
+
+class _Model(NamedTuple):
+    """A point x + unit·move on the way to the model's minimiser."""
+
+    move: Array
+    grad: Array
+    faces: Array
+    done: Array
+    first: Solution
+
+
+def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: Array, tol: Array) -> Newton:
+    """Semismooth Newton on the model's forward-backward envelope (Patrinos, Stella and Bemporad, 2014).
+
+    The Jacobian of the prox tells the face that x is on, so one method serves every set and penalty. Only the
+    model is evaluated outside the set.
+    """
+    x, term = point.x, problem.term
+    short = safe_steps(problem, point, curvature, sizes)
+    unit = jnp.sqrt(short)
+    length, rounding = tree.norm(x / unit), 4 * problem.eps * tree.norm(abs(x / unit) + abs(unit * point.grad))
+
+    def hessian(v: Array) -> Array:
+        return unit * curvature.product(unit * v)
+
+    def backward(z: Array) -> Array:
+        return term.prox(z, unit * unit)
+
+    def residual(move: Array, grad: Array) -> Array:
+        return fixed_point_residual(term, x + unit * move, grad, unit)
+
+    def improve(model: _Model) -> _Model:
+        move, grad = model.move, model.grad
+        jacobian, _ = linearize(backward, x + unit * move - unit * grad, sizes, problem.eps)
+
+        def face(v: Array) -> Array:
+            return jacobian(unit * v) / unit
+
+        r = residual(move, grad)
+        solution = curvature.solve(unit, face, face(hessian(r) - r), Aim(length, tol))
+        delta = face(solution.x) - r
+        change = hessian(delta)
+
+        def bisect(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+            """Find where the envelope stops falling. Ending just past it makes the blocking constraint active."""
+            low, high, trials, _ = carry
+            t = jnp.where(trials == 0, 1, jnp.sqrt(low * high))
+            left = residual(move + t * delta, grad + t * change)
+            arrived = (trials == 0) & (tree.norm(left) <= 0.1 * tree.norm(r) + rounding)
+            falling = arrived | (tree.dot(left, delta - change) < 0)
+            return jnp.where(falling, t, low), jnp.where(falling, high, t), trials + 1, arrived
+
+        one = jnp.ones_like(length)
+        start = (one * problem.eps**1.5, one, jnp.int32(0), jnp.array(False))
+        _, t, _, arrived = jax.lax.while_loop(lambda c: c[0] < 0.999 * c[1], bisect, start)
+        first = solution._replace(x=delta, escape=face(solution.escape), inverse=None)
+        first = tree.where(model.faces == 0, first, model.first)
+        first = first._replace(products=model.first.products + solution.products + 2)
+        return _Model(move + t * delta, grad + t * change, model.faces + 1, arrived, first)
+
+    def unfinished(model: _Model) -> Array:
+        return ~model.done & ~model.first.saddle & (model.faces < curvature.faces) & tree.all_finite(model.move)
+
+    zero, no = jnp.zeros_like(x), jnp.array(False)
+    model = _Model(zero, unit * point.grad, jnp.int32(0), no, Solution(zero, no, no, zero, jnp.int32(0)))
+    model = jax.lax.while_loop(unfinished, improve, model)
+
+    target = backward(x + unit * (model.move - model.grad))
+    direction = target - x
+    bend = tree.dot(direction, curvature.product(direction))
+    penalties = term.value(target), term.value(x)
+    slope = tree.dot(point.grad, direction) + penalties[0] - penalties[1]
+    noise = 4 * problem.eps * (tree.abs_dot(point.grad, abs(x) + abs(target)) + penalties[0] + penalties[1])
+    # At the model's minimiser the slope is at most −dᵀHd, which is known when the slope is lost in rounding.
+    slope = jnp.where(abs(slope) <= noise, -abs(bend), slope)
+    # If the search for the face was cut short, the full step on the first face is the safer estimate.
+    doubt = jnp.where(model.done, 0, model.first.x)
+    decrement = jnp.maximum(abs(slope), abs(tree.dot(doubt, residual(zero, unit * point.grad))))
+    solution = model.first._replace(escape=unit * model.first.escape)
+    error = jnp.maximum(abs(direction), abs(unit * doubt))
+    return Newton(Line.to(problem, point, target, slope), bend, error, decrement, short, solution)

@@ -1,0 +1,115 @@
+"""Whether a point is a minimiser. Every test here is unchanged by the units of f and of each coordinate."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax._core import curvature, newton, tree
+from gdjax._core.line_search import Line
+from gdjax._core.problem import Point, Problem
+
+_KINKS = frozenset(
+    {"abs", "argmax", "argmin", "clamp", "cummax", "cummin", "ge", "gt", "le", "lt", "max", "min", "reduce_max"}
+    | {"reduce_min", "sign", "sort", "sqrt", "top_k", "pure_callback"}
+)
+_UNDERFLOWS = frozenset({"erf", "erfc", "exp", "expm1", "logistic", "tanh"})
+_PROBE_SCALES = 12
+
+
+def may_have_kinks(problem: Problem) -> bool:
+    return bool(problem.objective.primitives & _KINKS)
+
+
+class Finding(NamedTuple):
+    newton: newton.Newton
+    close: Array
+    """The Newton step is within `tol`. That is convergence, if taking it bears out the quadratic model."""
+    exact: Array
+    """The step is too short for the dtype to put the model to that test."""
+    faint: Array
+    """The step could be rounding error. That is convergence, if it has stopped shrinking."""
+    plateau: Array
+    """f is constant nearby only because it underflows."""
+    escaped: Array
+    """A lower value was found where the model saw none, and the line leads there."""
+    products: Array
+
+
+def examine(
+    problem: Problem, point: Point, start: Point, noise: Array, tol: Array, effort: Array, stuck: Array
+) -> Finding:
+    """Measure the curvature at the point, and judge the point by its Newton step.
+
+    Values include the penalty. `noise` is their rounding error, and `stuck` says that the method cannot go on.
+    """
+    x, eps = point.x, problem.eps
+    sizes = curvature.typical(abs(x) + abs(x - start.x) / 8)
+    hessian = curvature.measure(problem, point, sizes, effort)
+    step = newton.step(problem, point, hessian, sizes, tol)
+    decrement, drop = step.decrement, start.value - point.value
+
+    # What f changes by if each entry of x changes by its own size. No minimiser at 0 is ever reached to a
+    # relative accuracy, so the start lends a scale, far below any digit of its own.
+    size, origin = tree.dot(x, hessian.bends * x), tree.dot(start.x, hessian.bends * start.x)
+    exact = decrement <= 16 * eps**2 * (size + eps**2 * origin)
+    within = step.error <= tol * (abs(x) + hessian.neighbours(x, tol)) + eps**2 * abs(start.x)
+    close = jnp.all(within) & (exact | (decrement <= tol * drop + noise))
+    # Rounding in the gradient, magnified by the condition number, leaves a decrement below both of these.
+    floor = 64 * eps**2 * (size + origin + abs(point.value))
+    faint = decrement <= floor + jnp.minimum(eps * (size + tree.abs_dot(point.grad, x)), noise + eps * drop)
+    sound = step.solution.solved & jnp.isfinite(decrement + size + origin)
+
+    # The model is blind at a saddle, and along entries where f is flat to rounding: look at values there.
+    saddle = step.solution.saddle
+    back = jnp.where(x != start.x, start.x - x, jnp.where(x != 0, x, 1))
+    flat = hessian.bends * back * back + abs(point.grad * back) <= 64 * eps * (abs(point.value) + eps * drop)
+    if isinstance(hessian, curvature.Dense):
+        # Curvature far below its mean since the start may be on its way to 0, as at an inflection.
+        bent = hessian.bends * abs(back) + abs(hessian.product(start.x - x))
+        flat |= bent < jnp.minimum(100 * tol, 0.01) * abs(start.grad - point.grad)
+    reach = jnp.sqrt(size + origin + abs(point.value))
+    way = jnp.where(saddle, step.solution.escape * jnp.where(reach > 0, reach, 1), jnp.where(flat, back, 0))
+    wanted = jnp.where(saddle, close | faint | stuck, (close | faint) & jnp.any(flat))
+    probe = _probe(problem, point, way, hessian, noise, wanted)
+
+    escaped = probe.value < point.value - noise
+    line = tree.where(escaped, Line.to(problem, point, probe.x, probe.value - point.value), step.line)
+    dead = jnp.all((hessian.bends == 0) & (point.grad == 0)) & ~jnp.all(probe.rose)
+    plateau = dead & (bool(problem.objective.primitives & _UNDERFLOWS) or "div" in problem.objective.primitives)
+    # On a boundary, the ways down from a saddle may all lead out of the set.
+    sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down))
+    products = hessian.products + step.solution.products
+    return Finding(step._replace(line=line), close & sound, exact, faint & sound, plateau & ~escaped, escaped, products)
+
+
+class _Probe(NamedTuple):
+    x: Array
+    value: Array
+    rose: Array
+    """On each side, whether a higher value was seen."""
+    curves_down: Array
+    """Whether the model falls along any of the feasible moves."""
+
+
+def _probe(
+    problem: Problem, point: Point, way: Array, hessian: curvature.Dense | curvature.Krylov, noise: Array, wanted: Array
+) -> _Probe:
+    """The lowest of the points x ± way/4ᵏ."""
+
+    def look(i: Array, best: _Probe) -> _Probe:
+        t = (1 - 2 * (i % 2)) * jnp.exp2(-2 * (i // 2).astype(way.dtype))
+        x = problem.term.project(point.x + t * way)
+        value = problem.total(problem.evaluate(x))
+        lower = jnp.isfinite(value) & (value < best.value)
+        rose = best.rose | ((jnp.arange(2) == i % 2) & ~(value <= point.value + noise))
+        curves_down = best.curves_down
+        if not problem.free:
+            curves_down |= (
+                (tree.dot(x - point.x, hessian.product(x - point.x)) < 0) & (i < 2) & (value <= point.value + noise)
+            )
+        return _Probe(jnp.where(lower, x, best.x), jnp.where(lower, value, best.value), rose, curves_down)
+
+    nothing = _Probe(point.x, point.value, jnp.zeros(2, bool), jnp.array(False))
+    return jax.lax.fori_loop(0, jnp.where(wanted, 2 * _PROBE_SCALES, 0), look, nothing)

@@ -1,0 +1,218 @@
+"""The iteration of `minimize`: a method takes cheap steps, and now and then the curvature is measured.
+
+That happens when the method comes to rest, since only curvature can tell a minimiser from a small step, and when
+the steps since the last time have cost about as much. Either way the Newton step is taken next.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax._core import curvature, line_search, loop, stopping, tree
+from gdjax._core.line_search import Line, Search
+from gdjax._core.node import Node, static
+from gdjax._core.problem import Point, Problem
+from gdjax._core.result import RUNNING, Status
+from gdjax.methods.base import Method, Move, first_step_size
+
+_RESTING, _STUCK, _DUE = -2, -3, -4
+"""Statuses that ask for the curvature: the next step is tiny, no step can be found, or it is time."""
+_PATIENCE = 24
+
+
+class Review(NamedTuple):
+    """What is remembered from one measurement of the curvature to the next."""
+
+    value: Array
+    decrement: Array
+    idle: Array
+    """Grows while measurements show no progress."""
+    period: Array
+    due: Array
+    """The step of the next measurement."""
+    bend: Array
+    """The change of slope that the model predicts along the Newton line."""
+    claim: Array
+    """The run has converged if the change is within this of the prediction."""
+    products: Array
+
+
+class State(NamedTuple):
+    step: Array
+    status: Array
+    evals: Array
+    point: Point
+    start: Point
+    best: Point | None
+    """Kept for methods that may step uphill."""
+    noise: Array
+    """Rounding error in values that a failed search revealed."""
+    line: Line
+    search: Search
+    on_newton: Array
+    """Whether the line is a Newton step."""
+    trusted: Array
+    """Whether the last Newton step was about right, which it is not among kinks."""
+    memory: Any
+    review: Review
+
+    @property
+    def x(self) -> Array:
+        return self.point.x
+
+
+class Minimizer(Node):
+    """A method on a problem whose x is one real vector."""
+
+    problem: Problem
+    method: Method
+    tol: Array
+    max_steps: Array
+    gives_way: bool = static(default=False)
+    """Whether to stall early among kinks, because a method for them follows."""
+
+    def init(self, x0: Array) -> State:
+        point, status = self.problem.start(x0)
+        point = point._replace(value=self.problem.total(point))
+        step_size = first_step_size(point)
+        line = Line.downhill(self.problem, point, jnp.full_like(x0, step_size))
+        zero, count, no = jnp.zeros_like(point.value), jnp.int32(0), jnp.array(False)
+        period = jnp.int32(self._period(x0.size))
+        return State(
+            step=count,
+            status=status,
+            evals=count + 1,
+            point=point,
+            start=point,
+            best=None if self.method.monotone else point,
+            noise=zero,
+            line=line,
+            search=Search.begin(zero),
+            on_newton=no,
+            trusted=no,
+            memory=self.method.init(point, step_size),
+            review=Review(point.value, zero + jnp.inf, count, period, period, zero, zero - 1, count),
+        )
+
+    def _period(self, n: int) -> int:
+        """The number of steps that cost about as much as a measurement of the curvature."""
+        if not self.method.buys_curvature:
+            return 2**30
+        if n > curvature.DENSE:
+            return 100
+        return 5 + n // 8 if self.problem.free else 20 + n // 2
+
+    def advance(self, state: State, count: int | Array) -> State:
+        first = state.step
+
+        def cycle(state: State) -> State:
+            state = loop.until(self._trial, state, count - (state.step - first))
+            # This runs at most once. Unlike `cond`, it is skipped under `vmap` when no lane needs it.
+            return jax.lax.while_loop(lambda s: s.status < RUNNING, self._review, state)
+
+        return loop.until(cycle, state, count)
+
+    def _noise(self, state: State) -> Array:
+        point = state.point
+        return state.noise + 8 * self.problem.eps * (abs(point.value) + tree.abs_dot(point.grad, point.x))
+
+    def _trial(self, state: State) -> State:
+        """Evaluate f once: at the next point of the line search."""
+        problem, old, line, t = self.problem, state.point, state.line, state.search.t
+        new = problem.evaluate(line.at(problem, old.x, t))
+        new = new._replace(value=problem.total(new))
+        s, y = new.x - old.x, new.grad - old.grad
+        rise, bend, noise = new.value - old.value, tree.dot(y, line.direction), self._noise(state)
+        huge = float(jnp.finfo(t.dtype).max) ** 0.75
+        runaway = (new.value < -huge + jnp.minimum(1e3 * state.start.value, 0)) | (
+            t * tree.max_abs(line.direction) > huge
+        )
+        grow = problem.free & (self.method.monotone | state.on_newton) & ~runaway
+        outcome = line_search.judge(line, state.search, rise, bend, noise, jnp.any(s != 0), grow)
+
+        accepted = outcome.accepted
+        point, step = tree.where(accepted, new, old), state.step + accepted
+        memory, proposal = self.method.propose(state.memory, problem, point, Move(accepted, s, y, outcome.change, t))
+        # A step this small proves nothing, but makes it worth the price of looking.
+        resting = (tree.max_abs(proposal.direction) <= self.tol * tree.max_abs(point.x)) & (
+            -proposal.slope <= self.tol * (state.start.value - point.value) + noise
+        )
+        confirmed = (state.search.trials == 0) & state.on_newton & (abs(bend - state.review.bend) <= state.review.claim)
+        endings = [
+            (confirmed, Status.CONVERGED),
+            (accepted & runaway, Status.DIVERGED),
+            (step >= self.max_steps, Status.MAX_STEPS),
+            (outcome.failed | (accepted & ~(proposal.slope < 0)), _STUCK),
+            (accepted & resting, _RESTING),
+            (accepted & (step >= state.review.due), _DUE),
+        ]
+        revealed = jnp.where(outcome.failed & (outcome.search.rise < jnp.inf), 4 * outcome.search.rise, state.noise)
+        best = state.best and tree.where(point.value < state.best.value, point, state.best)
+        return state._replace(
+            step=step,
+            status=_first(endings),
+            evals=state.evals + 1,
+            point=point,
+            best=best,
+            noise=jnp.where(accepted & (rise < -noise), 0, revealed),
+            line=tree.where(accepted, proposal, line),
+            search=tree.where(accepted, Search.begin(t), outcome.search),
+            on_newton=state.on_newton & ~accepted,
+            trusted=jnp.where(state.on_newton, accepted & (t >= 0.1), state.trusted),
+            memory=memory,
+        )
+
+    def _review(self, state: State) -> State:
+        """Measure the curvature, judge the point, and set out along the Newton step."""
+        problem, point, last = self.problem, state.point, state.review
+        noise, due = self._noise(state), state.status == _DUE
+        effort = jnp.minimum(100 + state.evals + last.products, 10 * point.x.size)
+        found = stopping.examine(problem, point, state.start, noise, self.tol, effort, ~due)
+        newton = found.newton
+
+        kinked = stopping.may_have_kinks(problem) & ~state.trusted
+        gain = last.value - point.value
+        crawling = self.gives_way & kinked & (gain < 0.01 * newton.decrement)
+        progress = ((gain > noise) & ~crawling) | (newton.decrement < last.decrement / 4)
+        idle = jnp.where(progress, 0, last.idle + jnp.where(due & ~crawling & ~found.faint, 1, 4))
+        endings = [
+            (found.close & jnp.all(newton.line.direction == 0), Status.CONVERGED),
+            (found.faint & ~progress & (newton.decrement <= 16 * last.decrement), Status.CONVERGED),
+            (found.plateau | (idle >= _PATIENCE), Status.STALLED),
+        ]
+
+        # Away from a minimum the Hessian may be indefinite, and then the method's own line is the better one.
+        descends = (newton.line.slope <= 0) & tree.all_finite(newton.line) & jnp.any(newton.line.direction != 0)
+        on_newton = descends & ~(due & newton.solution.saddle & problem.free & ~found.escaped)
+        otherwise = tree.where(due, state.line, Line.downhill(problem, point, newton.steps))
+        use = (~kinked & (on_newton | ~due)) | (idle == _PATIENCE // 2)
+        period = jnp.where(kinked, jnp.minimum(last.period, 2**28) * 2, self._period(point.x.size))
+        claim = jnp.where(found.close, jnp.where(found.exact, jnp.inf, 0.4 * newton.decrement), -1)
+        decrement = jnp.where(gain > noise, newton.decrement, jnp.fmin(newton.decrement, last.decrement))
+        products = last.products + found.products
+        value = jnp.minimum(point.value, last.value)
+        return state._replace(
+            status=_first(endings),
+            line=tree.where(on_newton, newton.line, otherwise),
+            search=Search.begin(noise),
+            on_newton=on_newton,
+            memory=self.method.absorb(state.memory, newton, use),
+            review=Review(value, decrement, idle, period, state.step + period, newton.bend, claim, products),
+        )
+
+    def answer(self, state: State) -> Point:
+        """The last point, unless the run failed and had seen a lower one."""
+        if state.best is None:
+            return state.point
+        higher = (state.status != int(Status.CONVERGED)) & (state.point.value > state.best.value)
+        return tree.where(higher, state.best, state.point)
+
+
+def _first(endings: list[tuple[Any, Any]]) -> Array:
+    """The status of the first condition that holds."""
+    status = jnp.int32(RUNNING)
+    for condition, ending in reversed(endings):
+        status = jnp.where(condition, int(ending), status)
+    return status
