@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.typing import ArrayLike
 
 from gdjax._core import tree
@@ -12,6 +11,7 @@ from gdjax._core.tree import PyTree
 
 DECAY = 8
 """The power of the polynomial-decay mean, which forgets early terms (Shamir and Zhang, 2013)."""
+POWERS = {"average": 0, "weighted": DECAY}
 
 
 class Mean(NamedTuple):

@@ -21,6 +21,9 @@ _MOST_TRIALS = 200
 class Rule(Node):
     """How `gradient_descent` moves. What it remembers is a dict of arrays, and part of the stored state."""
 
+    proportional = True
+    """Whether a step is a multiple of the gradient."""
+
     def init(self, x: PyTree) -> dict[str, Any]:
         return {}
 
@@ -60,7 +63,8 @@ class Polyak(Rule):
 
     def size(self, memory: dict[str, Any], problem: Problem, point: Point, t: Array) -> tuple[Any, dict[str, Any]]:
         steepness = tree.norm(point.grad)
-        return _ratio(_ratio(jnp.maximum(problem.total(point) - self.optimum, 0), steepness), steepness), memory
+        excess = jnp.maximum(problem.total(point) - self.optimum, 0)
+        return tree.ratio(tree.ratio(excess, steepness), steepness), memory
 
 
 class DoG(Rule):
@@ -76,7 +80,7 @@ class DoG(Rule):
     def size(self, memory: dict[str, Any], problem: Problem, point: Point, t: Array) -> tuple[Any, dict[str, Any]]:
         distance = jnp.maximum(memory["distance"], tree.norm(tree.sub(point.x, memory["origin"])))
         gradients = tree.norm((memory["gradients"], point.grad))
-        return _ratio(distance, gradients), {**memory, "distance": distance, "gradients": gradients}
+        return tree.ratio(distance, gradients), {**memory, "distance": distance, "gradients": gradients}
 
 
 class _Search(Rule):
@@ -92,7 +96,7 @@ class _Search(Rule):
     def size(self, memory: dict[str, Any], problem: Problem, point: Point, t: Array) -> tuple[Any, dict[str, Any]]:
         problem, point, last = jax.lax.stop_gradient((problem, point, memory["size"]))
         length = tree.norm(point.x)
-        first = _ratio(jnp.where(length > 0, length, 1), tree.norm(point.grad))
+        first = tree.ratio(jnp.where(length > 0, length, 1), tree.norm(point.grad))
         size, trials = self.search(problem, point, jnp.where(last > 0, last, first))
         return size, {"size": jnp.where(size > 0, size, last), "trials": memory["trials"] + trials}
 
@@ -147,7 +151,7 @@ class Backtracking(_Search):
             trial = problem.evaluate(problem.descend(point, size))
             move = tree.sub(trial.x, point.x)
             length = tree.norm(move)
-            allowed = _ratio(length, 2 * size) * length
+            allowed = tree.ratio(length, 2 * size) * length
             excess = trial.value - point.value - tree.dot(point.grad, move)
             # Once values differ by rounding only, the change of gradient measures the same excess.
             by_slopes = tree.dot(tree.sub(trial.grad, point.grad), move) / 2
@@ -163,11 +167,6 @@ class Backtracking(_Search):
 
 def _noise(problem: Problem, point: Point) -> Array:
     return 4 * problem.eps * (abs(point.value) + tree.abs_dot(point.grad, point.x))
-
-
-def _ratio(a: Any, b: Array) -> Array:
-    """a/b, or 0 where b is 0, with a finite derivative."""
-    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 
 
 def _unless_negative(step_size: Any) -> Array:

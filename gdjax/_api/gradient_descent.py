@@ -7,18 +7,18 @@ import jax
 import numpy as np
 
 from gdjax import step_sizes
-from gdjax._api import pose
+from gdjax._api import pose, stored
 from gdjax._core import checks, loop, tracing, tree
 from gdjax._core.problem import Objective
 from gdjax._core.result import Result, Status, warn_of_failure
 from gdjax._core.tree import PyTree
-from gdjax.methods.descent import OUTPUTS, Descent
+from gdjax.methods.descent import OUTPUTS, Descent, State
+from gdjax.methods.optimizer import Optimizer
 
 _ADVICE = {
-    Status.DIVERGED: "the iterates blew up or left the domain of f. Use a smaller `step_size`, or leave it out, "
-    "and check that f has a minimum."
+    Status.DIVERGED: "the iterates blew up or left the domain of f. Use a smaller `step_size` or learning rate, "
+    "or leave it out, and check that f has a minimum."
 }
-_init, _report = jax.jit(Descent.init), jax.jit(Descent.report)
 
 
 def gradient_descent(
@@ -27,7 +27,10 @@ def gradient_descent(
     *,
     steps: int,
     step_size: Any = None,
+    optimizer: Any = None,
     output: str = "average",
+    data: Any = None,
+    resume: Any = None,
     args: tuple[Any, ...] = (),
     has_aux: bool = False,
     constraint: Any = None,
@@ -35,6 +38,7 @@ def gradient_descent(
     convex: bool = False,
     distance: Any = None,
     history: bool | int = False,
+    progress: bool = False,
 ) -> Result:
     """Take T = `steps` steps of x ← P(x − α∇f(x)), and return the mean of x(0) .. x(T−1).
 
@@ -43,8 +47,13 @@ def gradient_descent(
         x0: the start: an array or any pytree of arrays. It is projected first.
         steps: T.
         step_size: α, as a number, an optax schedule or a rule from `step_sizes`. By default `DoG()`.
+        optimizer: any optax transformation, in place of `step_size`. It is given the gradient, and `value`,
+            `grad` and `value_fn` if it wants them. Under a constraint it acts as in `transforms.constrain`.
         output: which point to return: "average", "weighted" (a mean that forgets early iterates), "last" or
             "best". Means suit convex f only.
+        data: `Minibatches`. f is then called as `f(x, batch, *args)`. The result's value, residual and aux are
+            means over all the rows, a history's are those of one batch, and there is no gap.
+        resume: an earlier result's `state`, from which `steps` more are run. Repeat that call's other arguments.
         args: further arguments of f.
         has_aux: f returns `(value, aux)`, and `Result.aux` is aux at the returned point.
         constraint: a set from `sets`, a projection function, or a partial pytree of these.
@@ -52,9 +61,13 @@ def gradient_descent(
         convex: a promise that f is convex. With a bounded set or `distance`, it makes `Result.gap` finite.
         distance: a bound on ‖x0 − x*‖.
         history: record every step (True) or every so many steps (a number) in `Result.history`.
+        progress: show a progress bar.
 
     Returns:
         A `Result`, whose status is COMPLETED unless the run failed. It never claims convergence.
+
+    Raises:
+        Interrupted: on Ctrl-C, with a `result` that can be resumed.
 
     >>> r = gradient_descent(lambda x: (x - 3) ** 2, 0.0, steps=2, step_size=0.25)
     >>> float(r.x), float(r.x_last)
@@ -64,7 +77,8 @@ def gradient_descent(
     every = pose.record_interval(history)
     if output not in OUTPUTS:
         raise ValueError(f"`output` must be one of {OUTPUTS}, but got {output!r}.")
-    rule = _rule(step_size)
+    if optimizer is not None and step_size is not None:
+        raise ValueError("Pass either `step_size` or `optimizer`. An optimizer holds its own learning rate.")
     x0 = checks.point("x0", x0)
     x = tree.widen(x0)
     problem = pose.pose(
@@ -78,12 +92,37 @@ def gradient_descent(
         convex=convex,
         distance=distance,
         order=0,
+        data=data,
     )
     problem = problem.replace(objective=problem.objective.prepare(steps), eps=max(problem.eps, tree.eps(x0)))
-    solver = Descent(problem, rule, output)
-    result = loop.run(solver, _init(solver, x), steps, lambda state: _report(solver, state, x)[0], every=every)
+    solver = Descent(problem, _rule(step_size) if optimizer is None else Optimizer.of(optimizer, problem, x), output)
+    if resume is None:
+        state = _init(solver, x)
+    else:
+        state = _resume(solver, x, stored.check(resume, _blank.eval_shape(solver, x), problem.dtypes))
+        if not checks.is_traced(state.step) and int(state.step) + steps >= 2**31:
+            raise ValueError(f"`steps` must keep a run below 2**31 steps in all, but {state.step} were taken before.")
+    result = loop.run(solver, state, steps, lambda state: _report(solver, state, x), every=every, progress=progress)
     warn_of_failure(result, _ADVICE)
     return result
+
+
+_init = jax.jit(Descent.init)
+
+
+@jax.jit
+def _blank(solver: Descent, x: PyTree) -> dict[str, jax.Array]:
+    return stored.pack(_init(solver, x), solver.problem.dtypes)
+
+
+@jax.jit
+def _resume(solver: Descent, x: PyTree, arrays: dict[str, Any]) -> State:
+    return solver.resume(stored.unpack(arrays, _init(solver, x), solver.problem.dtypes))
+
+
+@jax.jit
+def _report(solver: Descent, state: State, x: PyTree) -> Result:
+    return solver.report(state, x).replace(state=stored.pack(state, solver.problem.dtypes))
 
 
 def _in_dtypes_of(x0: PyTree, f: Callable[..., Any]) -> Callable[..., Any]:
@@ -98,6 +137,8 @@ def _rule(step_size: Any) -> step_sizes.Rule:
         return step_sizes.DoG()
     if isinstance(step_size, step_sizes.Rule):
         return step_size
+    if hasattr(step_size, "update"):
+        raise TypeError("`step_size` got an optax transformation. Pass it as `optimizer`.")
     if isinstance(step_size, type) or not callable(step_size):
         return step_sizes.Constant(checks.number("step_size", step_size))
     schedule = tracing.lift(step_size, np.int32(0))

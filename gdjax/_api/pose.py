@@ -10,6 +10,7 @@ from gdjax._core import checks, tracing, tree
 from gdjax._core.problem import Function, Objective, Problem
 from gdjax._core.prox import Free
 from gdjax._core.tree import PyTree
+from gdjax.minibatches import Batched, Minibatches
 from gdjax.sets.compose import compose
 
 
@@ -25,6 +26,7 @@ def pose(
     convex: bool,
     distance: Any,
     order: int,
+    data: Any = None,
 ) -> Problem:
     """The problem on points like x, which is x0 in the dtypes that the method works in.
 
@@ -34,20 +36,29 @@ def pose(
         raise TypeError(f"`f` must be a function of x, but got {checks.describe(f)}.")
     if not isinstance(args, tuple | list):
         raise TypeError(f"`args` must be a tuple, but got {checks.describe(args)}. For one, write `args=(data,)`.")
+    if data is not None and not isinstance(data, Minibatches):
+        raise TypeError(
+            f"`data` must be Minibatches(arrays, size=, key=), but got {checks.describe(data)}. "
+            "To give f all the data at every step, use `args`."
+        )
     term = compose(constraint, penalty, x) or Free()
     objective: Objective
     if isinstance(f, Objective):
-        if args or has_aux:
-            raise TypeError(f"{type(f).__name__} holds its own data, and takes neither `args` nor `has_aux`.")
+        if args or has_aux or data:
+            raise TypeError(f"{type(f).__name__} holds its own data, and takes no `args`, `data` or `has_aux`.")
         f.check(x)
         objective, eps = f, tree.eps(x)
     else:
-        lifted = tracing.lift(jax.value_and_grad(_with_aux(f, has_aux), has_aux=True), x, args=tuple(args), order=order)
-        objective, eps = Function(lifted), max(tree.eps(x), tree.eps(lifted.output[0][0].dtype))
+        inputs = () if data is None else (data.example,)
+        value_and_grad = jax.value_and_grad(_with_aux(f, has_aux), has_aux=True)
+        function = Function(tracing.lift(value_and_grad, x, *inputs, args=tuple(args), order=order))
+        objective = function if data is None else Batched(function, data)
+        eps = max(tree.eps(x), tree.eps(function.value_and_grad.output[0][0].dtype))
     if distance is not None:
         distance = checks.number("distance", distance, finite=False)
     dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(x0))
-    return Problem(objective, term, distance, bool(convex) or objective.convex, dtypes, eps)
+    # Nothing that is computed from a batch proves a gap.
+    return Problem(objective, term, distance, data is None and (bool(convex) or objective.convex), dtypes, eps)
 
 
 def record_interval(history: bool | int) -> int:

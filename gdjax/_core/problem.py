@@ -36,6 +36,19 @@ class Objective(Node):
         """The same function, in the form that is cheapest if it is evaluated about `steps` times."""
         return self
 
+    def at(self, step: Any) -> "Objective":
+        """What step number `step` sees of f: all of it, or one batch. For None, the batch is only shapes."""
+        return self
+
+    def sample(self) -> "Objective":
+        """f, or an estimate of it that costs a few steps at most."""
+        return self
+
+    @property
+    def period(self) -> int:
+        """The steps that together see all of f, or 0 if each does."""
+        return 0
+
     @property
     def convex(self) -> bool:
         """Whether it is convex whatever its data."""
@@ -60,9 +73,11 @@ class Function(Objective):
     """A user's f, traced together with its gradient."""
 
     value_and_grad: Lifted
+    inputs: tuple[Any, ...] = ()
+    """What f takes after x, if anything: a batch."""
 
     def evaluate(self, x: PyTree) -> Point:
-        (value, aux), grad = self.value_and_grad(x)
+        (value, aux), grad = self.value_and_grad(x, *self.inputs)
         # For complex x, JAX's gradient is the conjugate of the direction of steepest ascent.
         return Point(x, tree.widen(value), jax.tree.map(jnp.conj, grad), aux)
 
@@ -97,6 +112,9 @@ class Problem(Node):
 
     def evaluate(self, x: PyTree) -> Point:
         return self.objective.evaluate(x)
+
+    def at(self, step: Any) -> "Problem":
+        return self.replace(objective=self.objective.at(step))
 
     def total(self, point: Point) -> Array:
         """f + h."""

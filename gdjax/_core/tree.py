@@ -99,6 +99,16 @@ def where(condition: ArrayLike, x: PyTree, y: PyTree) -> PyTree:
     return jax.tree.map(lambda u, v: u if u is v else jnp.where(condition, u, v), x, y)
 
 
+def ratio(a: Any, b: Array) -> Array:
+    """a/b, or 0 where b is 0, with a finite derivative."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def named(x: PyTree) -> dict[str, Any]:
+    """The leaves by their paths, in order."""
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(x)}
+
+
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     """a @ b at full precision, which is not the default of GPUs and TPUs."""
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)

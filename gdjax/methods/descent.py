@@ -11,11 +11,10 @@ from gdjax._core.node import Node, static
 from gdjax._core.problem import Point, Problem
 from gdjax._core.result import RUNNING, History, Result, Status
 from gdjax._core.tree import PyTree
-from gdjax.averaging import DECAY, Mean
+from gdjax.averaging import POWERS, Mean
 from gdjax.step_sizes import Rule
 
 OUTPUTS = ("average", "weighted", "last", "best")
-_POWERS = {"average": 0, "weighted": DECAY}
 _BLOW_UP = 100
 """A run has blown up if f rose while both x and the gradient grew by this factor."""
 
@@ -45,9 +44,9 @@ class Descent(Node):
     output: str = static()
 
     def init(self, x0: PyTree) -> State:
-        point, status = self.problem.start(x0)
+        point, status = self.problem.at(0).start(x0)
         x = point.x
-        kinds = {self.output} & set(_POWERS)
+        kinds = {self.output} & set(POWERS)
         # Late tangents prove the most. The plain mean's own tangents keep its gap below the theorem's bound.
         proof = kinds | {"weighted"} if self.problem.provable else set()
         if self.problem.objective.quadratic:
@@ -60,22 +59,44 @@ class Descent(Node):
             start={"x": x, "value": point.value},
             memory=self.rule.init(x),
             means={kind: Mean.start(x) for kind in kinds},
-            best={"x": x, "value": self.problem.total(point)} if self.output == "best" else None,
+            best={"x": x, "value": jnp.full_like(self.problem.total(point), jnp.inf)}
+            if self.output == "best"
+            else None,
             cuts={kind: Mean.start(certificate.tangent(jax.lax.stop_gradient(point), x)) for kind in proof},
             refuted=jnp.array(False),
         )
 
+    def resume(self, stored: State) -> State:
+        """A stored state, ready to go on. If f has changed, what was learnt of it proves nothing."""
+        start, status = self.problem.at(0).start(stored.start["x"])
+        now, then = start.value, stored.start["value"]
+        same = abs(now - then) <= 64 * self.problem.eps * abs(then)
+        # A step that was taken had a sound start, whatever the data is now.
+        return stored._replace(
+            status=jnp.where((stored.step > 0) | (stored.status != RUNNING), stored.status, status),
+            start={**stored.start, "value": jnp.where(same, then, now)},
+            best=stored.best and {**stored.best, "value": jnp.where(same, stored.best["value"], jnp.inf)},
+            refuted=stored.refuted | (~same & (stored.step > 0)),
+        )
+
     def step(self, state: State, t: Array) -> State:
-        point = self.problem.evaluate(state.x)
-        x, memory = self.rule.step(state.memory, self.problem, point, t)
-        means = {kind: mean.include(point.x, t, _POWERS[kind]) for kind, mean in state.means.items()}
-        state = state._replace(x=x, memory=memory, means=means, best=self._better(state.best, point))
+        problem = self.problem.at(t)
+        point = problem.evaluate(state.x)
+        x, memory = self.rule.step(state.memory, problem, point, t)
+        means = {kind: mean.include(point.x, t, POWERS[kind]) for kind, mean in state.means.items()}
+        state = state._replace(x=x, memory=memory, means=means, best=self._better(state.best, point, t))
         return self._include_tangent(state, jax.lax.stop_gradient(point), t) if state.cuts else state
 
-    def _better(self, best: dict[str, Any] | None, point: Point) -> dict[str, Any] | None:
+    def _better(self, best: dict[str, Any] | None, point: Point, t: Array | int) -> dict[str, Any] | None:
         if best is None:
             return None
         value = self.problem.total(point)
+        if period := self.problem.objective.period:
+            # A low value on one batch is luck, so the iterates that compete are judged on all rows, once an epoch.
+            problem, x = jax.lax.stop_gradient((self.problem, point.x))
+            judge = lambda _: (False, problem.total(problem.evaluate(x)))  # noqa: E731
+            # Under vmap a `cond` would run at every step.
+            value = jax.lax.while_loop(lambda c: c[0], judge, (t % period == 0, jnp.full_like(value, jnp.inf)))[1]
         return tree.where((value < best["value"]) & (value > -jnp.inf), {"x": point.x, "value": value}, best)
 
     def _include_tangent(self, state: State, point: Point, t: Array) -> State:
@@ -83,7 +104,7 @@ class Descent(Node):
         cut = certificate.tangent(point, anchor.x)
         refuted = certificate.refutes(self.problem, cut, anchor, anchor.x, anchor.value)
         refuted |= certificate.refutes(self.problem, state.cuts["weighted"].value, anchor, point.x, point.value)
-        cuts = {kind: mean.include(cut, t, _POWERS[kind]) for kind, mean in state.cuts.items()}
+        cuts = {kind: mean.include(cut, t, POWERS[kind]) for kind, mean in state.cuts.items()}
         return state._replace(cuts=cuts, refuted=state.refuted | refuted)
 
     def _settle(self, before: State, after: State, whole: Array | bool) -> State:
@@ -101,15 +122,19 @@ class Descent(Node):
         return loop.repeat(self.step, self._settle, state, count)
 
     def observe(self, state: State) -> History:
-        points = self._candidates(state)
+        points = self._candidates(self.problem.at(state.step), state)
         last, answer = points["last"], points[self.output]
         value, residual = self.problem.total(last), self.problem.residual(last)
         x = self.problem.narrow(state.x)
         return History(state.step, value, residual, x, self.problem.total(answer), self._gap(state, answer, points))
 
-    def report(self, state: State, x0: PyTree) -> tuple[Result, State]:
-        """The result, and the state with any divergence that only now shows."""
-        problem, points = self.problem, self._candidates(state, start=state.start["x"])
+    def report(self, state: State, x0: PyTree) -> Result:
+        """The result, with any divergence that only now shows."""
+        problem, batched = self.problem, bool(self.problem.objective.period)
+        if batched and state.best:
+            state = state._replace(best=self._better(state.best, Point(state.x, state.start["value"], None), 0))
+        sample = problem.replace(objective=problem.objective.sample())
+        points = self._candidates(sample, state, start=state.start["x"])
         start, last, answer = points["start"], points["last"], points[self.output]
         blown_up = (
             (problem.total(last) > problem.total(start))
@@ -117,6 +142,9 @@ class Descent(Node):
             & (tree.norm(last.x) > _BLOW_UP * tree.norm(start.x))
             & (tree.norm(start.grad) > 0)
         )
+        if batched or not self.rule.proportional:
+            # Noise, or steps of a set length, can do all that to a run that began near an optimum at 0.
+            blown_up &= tree.max_abs(last.x) > _BLOW_UP
         failed = blown_up | ~tree.all_finite((last.value, answer.value))
         state = state._replace(status=jnp.where((state.status == RUNNING) & failed, int(Status.DIVERGED), state.status))
 
@@ -125,7 +153,11 @@ class Descent(Node):
             better = jnp.isfinite(value) & ~(jnp.isfinite(answer.value) & (problem.total(answer) <= value))
             answer = tree.where((state.status == int(Status.DIVERGED)) & better, point, answer)
         unstarted = state.status >= int(Status.BAD_START)
-        result = Result(
+        if batched:
+            answer = problem.evaluate(answer.x)._replace(x=answer.x)
+            lost = (state.status == RUNNING) & ~jnp.isfinite(answer.value)
+            state = state._replace(status=jnp.where(lost, int(Status.DIVERGED), state.status))
+        return Result(
             x=problem.narrow(tree.where(unstarted, x0, answer.x)),
             value=problem.total(answer),
             status=jnp.where(state.status == RUNNING, int(Status.COMPLETED), state.status),
@@ -136,18 +168,17 @@ class Descent(Node):
             aux=answer.aux,
             x_last=problem.narrow(tree.where(unstarted, x0, state.x)),
         )
-        return result, state
 
-    def _candidates(self, state: State, **others: PyTree) -> dict[str, Point]:
+    def _candidates(self, problem: Problem, state: State, **others: PyTree) -> dict[str, Point]:
         """f at every point that could be returned."""
         # Rounding, or a set that is not convex, can leave a mean outside.
         xs = {kind: self.problem.term.project(mean.value) for kind, mean in state.means.items()}
         xs = {kind: tree.where(tree.all_finite(x), x, state.x) for kind, x in xs.items()}
         xs |= {"last": state.x, **others} | ({"best": state.best["x"]} if state.best else {})
         # One loop, so that f is compiled once for all of them.
-        stacked = jax.lax.map(self.problem.evaluate, jax.tree.map(lambda *leaves: jnp.stack(leaves), *xs.values()))
+        stacked = jax.lax.map(problem.evaluate, jax.tree.map(lambda *leaves: jnp.stack(leaves), *xs.values()))
         points = {kind: jax.tree.map(lambda leaf, i=i: leaf[i], stacked) for i, kind in enumerate(xs)}
-        if state.best:
+        if state.best and not self.problem.objective.period:
             last, best = points["last"], points["best"]
             points["best"] = tree.where(self.problem.total(last) < self.problem.total(best), last, best)
         return points

@@ -1,0 +1,93 @@
+"""An optax transformation as a rule of `gradient_descent`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from gdjax._core import checks, tracing, tree
+from gdjax._core.node import static
+from gdjax._core.problem import Point, Problem
+from gdjax._core.prox import Prox
+from gdjax._core.tree import PyTree
+from gdjax.methods import constrained
+from gdjax.step_sizes import Rule
+
+
+class Optimizer(Rule):
+    """The transformation as traced programs, so that equal ones compile once. Its state is a flat dict."""
+
+    start: tracing.Lifted
+    update: tracing.Lifted
+    term: Prox | None
+    habits: constrained.Habits = static()
+
+    proportional = False
+
+    @classmethod
+    def of(cls, optimizer: Any, problem: Problem, x: PyTree) -> "Optimizer":
+        optimizer = with_extra_args(optimizer)
+        layouts = []
+
+        def start(x: PyTree) -> dict[str, Array]:
+            state = optimizer.init(x)
+            layouts.append(jax.tree.structure(state))
+            return tree.named(state)
+
+        def update(grad: PyTree, state: Any, x: PyTree, value: Array, value_fn: Any) -> tuple[PyTree, Any]:
+            before = layouts[0].unflatten([state[name] for name in names(layouts[0])])
+            u, after = optimizer.update(grad, before, x, value=value, grad=grad, value_fn=value_fn)
+            after = tree.named(after)
+            return tree.cast_like(u, x), {name: _as(after[name], leaf.dtype) for name, leaf in state.items()}
+
+        def names(layout: Any) -> list[str]:
+            return list(tree.named(layout.unflatten([0] * layout.num_leaves)))
+
+        lifted = tracing.lift(start, x)
+        number = jax.ShapeDtypeStruct((), tree.real_dtype(x))
+        merit = constrained.Merit(problem.at(None), None if problem.free else x, number)
+        stepping, habits = constrained.survey(update, x, lifted.output, x, number, merit)
+        return cls(lifted, stepping, None if problem.free else problem.term, habits)
+
+    def init(self, x: PyTree) -> dict[str, Any]:
+        memory = {"optimizer": {name: _as(leaf, jax.typeof(leaf).dtype) for name, leaf in self.start(x).items()}}
+        if self.term is not None:
+            memory["constraint"] = constrained.init(self.term, x, self.habits)
+        return {**memory, "trials": jnp.int32(0)} if self.habits.searches else memory
+
+    def step(self, memory: dict[str, Any], problem: Problem, point: Point, t: Array) -> tuple[PyTree, dict[str, Any]]:
+        state, after = memory["optimizer"], {}
+        if self.term is None:
+            u, state = self._update(point.grad, state, point.x, point.value, constrained.Merit.plain(problem, point.x))
+            x = tree.add(point.x, u)
+        else:
+            x, _, state, after["constraint"] = constrained.step(
+                self._update, state, memory["constraint"], problem, point
+            )
+        if self.habits.searches:
+            trials = sum(count for name, count in state.items() if name.endswith("num_linesearch_steps"))
+            if self.term is not None:
+                trials += after["constraint"]["search"]["trials"] - memory["constraint"]["search"]["trials"]
+            after["trials"] = (memory["trials"] + trials).astype("int32")
+        return x, {**after, "optimizer": state}
+
+    def _update(self, grad: PyTree, state: Any, x: PyTree, value: Array, merit: Any) -> tuple[PyTree, Any]:
+        return self.update(grad, state, x, value.astype(tree.real_dtype(x)), merit)
+
+
+def with_extra_args(optimizer: Any) -> Any:
+    """The transformation, checked, and ignoring the keyword arguments that it has no use for."""
+    if isinstance(optimizer, type) or not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            f"`optimizer` must be an optax transformation, such as optax.adam(1e-3), but got {checks.describe(optimizer)}."
+        )
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(optimizer)
+
+
+def _as(leaf: Any, dtype: Any) -> Array:
+    """A state's leaf in a firm dtype, as a loop needs it."""
+    return leaf if jnp.issubdtype(dtype, jax.dtypes.prng_key) else jnp.asarray(leaf, dtype)
