@@ -1,6 +1,6 @@
 """Gradient methods on JAX that take any constraint, need no tuning and tell the truth."""
 
-from gdjax import methods, objectives, sets, step_sizes, theory, transforms
+from gdjax import methods, objectives, penalties, sets, step_sizes, theory, transforms
 from gdjax._api.gradient_descent import gradient_descent
 from gdjax._api.minimize import minimize
 from gdjax._core.result import ConvergenceWarning, History, Result, Status
@@ -18,6 +18,7 @@ __all__ = [
     "methods",
     "minimize",
     "objectives",
+    "penalties",
     "sets",
     "step_sizes",
     "theory",
