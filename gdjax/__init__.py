@@ -3,6 +3,8 @@
 from gdjax import methods, objectives, penalties, sets, step_sizes, theory, transforms
 from gdjax._api.gradient_descent import gradient_descent
 from gdjax._api.minimize import minimize
+from gdjax._api.regression import LinearModel, linear_regression
+from gdjax._api.solve import solve
 from gdjax._core.result import ConvergenceWarning, History, Result, Status
 from gdjax._core.watch import Interrupted
 from gdjax.minibatches import Minibatches
@@ -11,15 +13,18 @@ __all__ = [
     "ConvergenceWarning",
     "History",
     "Interrupted",
+    "LinearModel",
     "Minibatches",
     "Result",
     "Status",
     "gradient_descent",
+    "linear_regression",
     "methods",
     "minimize",
     "objectives",
     "penalties",
     "sets",
+    "solve",
     "step_sizes",
     "theory",
     "transforms",

@@ -7,11 +7,13 @@ from jax import Array
 
 from gdjax._core import checks, tree
 from gdjax._core.problem import Objective, Point
-from gdjax.objectives import matrix
+from gdjax.objectives import data
 
 
 class LeastSquares(Objective):
     """f(w) = ‖Xw − y‖², which is convex. y is a vector or has one column for each target.
+
+    X may be dense, SciPy sparse or BCOO.
 
     >>> float(LeastSquares([[1, 0], [1, 1], [1, 2]], [1, 2, 4])(jax.numpy.ones(2)))
     1.0
@@ -21,28 +23,30 @@ class LeastSquares(Objective):
     y: Any
 
     def __post_init__(self) -> None:
-        X, y = matrix.system(("X", "y"), self.X, self.y)
+        X, y = data.system(("X", "y"), self.X, self.y)
         self._set(X=X, y=y)
 
     def __call__(self, w: Any) -> Array:
         return self.evaluate(checks.point("w", w)).value
 
     def evaluate(self, x: Array) -> Point:
-        errors = tree.matmul(self.X, x) - self.y
-        return Point(x, tree.dot(errors, errors), 2 * tree.matmul(errors.T, self.X).T.astype(x.dtype))
+        X = data.as_matrix(self.X)
+        errors = X.dot(x) - self.y
+        return Point(x, tree.dot(errors, errors), 2 * X.tdot(errors).astype(x.dtype))
 
     def lipschitz(self, radius: Any) -> Array:
         """A bound on ‖∇f(w)‖ for ‖w‖ ≤ radius: the L of `theory.plan`."""
-        moment = tree.norm(tree.matmul(self.y.T, self.X))
-        return 2 * (matrix.spectral_norm(self.X) ** 2 * checks.number("radius", radius) + moment)
+        moment = tree.norm(data.as_matrix(self.X).tdot(self.y))
+        return 2 * (data.spectral_norm(self.X) ** 2 * checks.number("radius", radius) + moment)
 
     def check(self, x: Any) -> None:
-        matrix.check_unknown(x, self.X.shape[1:] + self.y.shape[1:])
+        data.check_unknown(x, self.X.shape[1:] + self.y.shape[1:])
 
     def prepare(self, steps: int) -> Objective:
         rows, columns = self.X.shape
         # Forming XᵀX costs about as much as one gradient for every eight columns.
-        return _Reduced(self, *_moments(self.X, self.y)) if rows >= 2 * columns and 4 * steps >= columns else self
+        pays = isinstance(self.X, jax.Array) and rows >= 2 * columns and 4 * steps >= columns
+        return _Reduced(self, *_moments(self.X, self.y)) if pays else self
 
     @property
     def convex(self) -> bool:

@@ -1,0 +1,114 @@
+"""Least squares with a constraint or a penalty, reduced to a problem whose size does not depend on the rows.
+
+With RᵀR = XᵀX, ‖Xw − y‖² is ‖Rw − c‖² plus a constant. Both have the same w, so sets and penalties keep their meaning.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdjax._api import minimize, pose
+from gdjax._core import certificate, tracing, tree
+from gdjax._core.problem import Problem
+from gdjax._core.result import Result, Status
+from gdjax.methods import linear
+from gdjax.methods.whitening import Whitening
+from gdjax.objectives import LeastSquares
+from gdjax.objectives.design import Source
+from gdjax.objectives.matrix import Dense
+
+_MOST_COLUMNS = 1024
+"""With more, the factor costs more than a solve on X usually does."""
+
+
+def fit(source: Source, target: Array, constraint: Any, penalty: Any, options: linear.Options) -> Result:
+    rows, n = source.design.shape
+    w = jax.device_put(np.zeros((n, *target.shape[1:]), target.dtype))
+    problem = pose.pose(
+        LeastSquares(source.design, target),
+        w,
+        w,
+        args=(),
+        has_aux=False,
+        constraint=constraint,
+        penalty=penalty,
+        convex=True,
+        distance=None,
+        order=1,
+    )
+    if n > min(rows, _MOST_COLUMNS):
+        return _minimize(problem, w, options)
+    if tracing.is_tracing():
+        return _fit_traced(problem, w, options)
+    factor = linear.whiten(source, None)
+    model, rough = _model(problem.objective, factor, None, w)
+    result = _finish(problem, _minimize(problem.replace(objective=model), w, options))
+    if rough and result.status == Status.CONVERGED:
+        model, _ = _model(problem.objective, factor, model, result.x)
+        again = _minimize(problem.replace(objective=model), result.x, options.replace(every=0))
+        result = _after(result, _finish(problem, again)).replace(history=result.history)
+    return result
+
+
+@jax.jit
+def _fit_traced(problem: Problem, w: Array, options: linear.Options) -> Result:
+    """The same two rounds as a loop, so that the method is compiled once."""
+    fixed: Any = jax.lax.stop_gradient(problem)
+    factor = linear.whiten(Source(fixed.objective.X), None)
+
+    def round_from(model: LeastSquares, w: Array) -> Result:
+        return _minimize(fixed.replace(objective=model), w, options)
+
+    def one_round(carry: tuple[Array, LeastSquares, Result]) -> tuple[Array, LeastSquares, Result]:
+        count, model, before = carry
+        model = jax.lax.cond(count == 0, lambda: model, lambda: _model(fixed.objective, factor, model, before.x)[0])
+        result = _after(before, round_from(model, before.x))
+        return count + 1, model, result.replace(history=tree.where(count == 0, result.history, before.history))
+
+    def unfinished(carry: tuple[Array, LeastSquares, Result]) -> Array:
+        return (carry[0] == 0) | ((carry[0] == 1) & rough & carry[2].converged)
+
+    model, rough = _model(fixed.objective, factor, None, w)
+    blank = tree.zeros_like(jax.eval_shape(round_from, model, w))
+    result = jax.lax.while_loop(unfinished, one_round, (jnp.int32(0), model, blank))[2]
+    return minimize._differentiable(problem, _finish(fixed, result), w)
+
+
+def _minimize(problem: Problem, w: Array, options: linear.Options) -> Result:
+    settings = {"tol": options.tol, "max_steps": options.max_steps, "history": options.every}
+    return minimize.run(problem, w, progress=options.progress, **settings)
+
+
+def _after(before: Result, result: Result) -> Result:
+    return result.replace(steps=before.steps + result.steps, grad_evals=before.grad_evals + result.grad_evals)
+
+
+@jax.jit
+def _model(full: Any, factor: Whitening, model: LeastSquares | None, w: Array) -> tuple[LeastSquares, Array]:
+    """The small problem whose gradient at w is the true one, and whether it will need that at its solution too."""
+    R = Dense(factor.R)
+    if model is None:
+        c = R.dot(factor(full.X.tdot(full.y)))
+    else:
+        c = model.y + R.dot(factor(model.evaluate(w).grad - full.evaluate(w).grad)) / 2
+    eps = tree.eps(w)
+    return LeastSquares(factor.R, c), eps * factor.gain**2 > eps**0.6 / 8
+
+
+@jax.jit
+def _finish(problem: Problem, result: Result) -> Result:
+    """The value, the residual and the gap come from X itself."""
+    point = problem.evaluate(result.x)
+    value, history = problem.total(point), result.history
+    if history is not None:
+        history = history.replace(value=history.value + (value - result.value))
+    return result.replace(
+        value=value,
+        status=jnp.where(jnp.isfinite(point.value), result.status, int(Status.BAD_START)),
+        residual=problem.residual(point),
+        gap=certificate.gap(problem, point, [point]),
+        history=history,
+    )

@@ -1,0 +1,172 @@
+"""Derivatives of the solutions of linear problems, each of which is one more such solution.
+
+None of this is traced unless a derivative is asked for. Each rule calls the function that it belongs to, and so has
+derivatives of its own.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax._core import implicit, tree
+from gdjax._core.result import Result
+from gdjax.methods import linear, whitening
+from gdjax.methods.equations import NormalEquations
+from gdjax.objectives.design import Design, Source
+from gdjax.objectives.matrix import Matrix, noise
+
+_moving: Any = implicit._moving
+_differentiate: Any = implicit._differentiate
+
+
+class Fit(NamedTuple):
+    """min ‖b − Ax‖² + ridge·‖x‖²."""
+
+    A: Design
+    b: Array
+    ridge: Any
+
+    def value(self, x: Array) -> Array:
+        r = self.b - self.A.dot(x)
+        return tree.dot(r, r) if self.ridge is None else tree.dot(r, r) + self.ridge * tree.dot(x, x)
+
+    def descent(self, x: Array) -> Array:
+        g = self.A.tdot(self.b - self.A.dot(x))
+        return g if self.ridge is None else g - self.ridge * x
+
+    def hessian(self, v: Array) -> Array:
+        product = self.A.tdot(self.A.dot(v))
+        return product if self.ridge is None else product + self.ridge * v
+
+
+@jax.jit
+def square(A: Matrix, b: Array, x0: Array | None, preconditioner: Any, options: linear.Options) -> Result:
+    """`linear.square`, differentiable with respect to A and b."""
+    fixed = jax.lax.stop_gradient((A, b, x0, preconditioner, options))
+    result = linear.square(*fixed, None)
+    x = _solution((A, b), result.x, result.converged, fixed[3])
+    return result.replace(x=x, value=_same(result.value, tree.dot(x, A.dot(x) / 2 - b)))
+
+
+@jax.jit
+def least_squares(fit: Fit, x0: Array | None, options: linear.Options) -> Result:
+    """`linear.least_squares`, differentiable with respect to the fit's numbers."""
+    A, b, ridge = jax.lax.stop_gradient(fit)
+    result = linear.least_squares(Source(A), b, ridge, *jax.lax.stop_gradient((x0, options)))
+    return result.replace(
+        x=_minimiser(fit, result.x, result.converged), value=_least_value(fit, result.x, result.value, result.converged)
+    )
+
+
+@jax.custom_jvp
+def _same(value: Array, formula: Array) -> Array:
+    """The value, with the derivatives of a formula for it that is otherwise never computed."""
+    return value
+
+
+_same.defjvp(lambda primals, tangents: (_same(*primals), tangents[1]))
+
+
+@jax.custom_jvp
+def _solution(system: tuple[Matrix, Array], x: Array, converged: Array, preconditioner: Any) -> Array:
+    return x
+
+
+@jax.custom_jvp
+def _minimiser(fit: Fit, x: Array, converged: Array) -> Array:
+    return x
+
+
+@jax.custom_jvp
+def _least_value(fit: Fit, x: Array, value: Array, converged: Array) -> Array:
+    return value
+
+
+def _solution_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    """A·dx = db − dA·x."""
+    system, _, converged, given = primals
+    x, fixed = _solution(*primals), jax.lax.stop_gradient(system[0])
+
+    def solver(transposed: bool) -> Any:
+        def solve(_: Any, right: Array) -> Array:
+            result = _resolve(fixed, jnp.where(converged, right, 0), given, transposed)
+            return jnp.where(converged & result.converged, result.x, jnp.nan)
+
+        return solve
+
+    right = _differentiate(lambda moved: moved[1] - moved[0].dot(x), system, _moving(tangents[0]))
+    return x, jax.lax.custom_linear_solve(system[0].dot, right, solver(False), solver(True))
+
+
+def _resolve(A: Matrix, b: Array, given: Any, transposed: bool) -> Result:
+    if given is None and not A.full:
+        given = linear.default_preconditioner(A)
+    return _square(A.T if transposed else A, b, given)
+
+
+_square = jax.jit(lambda A, b, given: linear.square(A, b, None, given, linear.Options(), None))
+
+
+def _minimiser_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    """H·dx = d(Aᵀ(b − Ax) − ridge·x), for the Hessian H = AᵀA + ridge·I."""
+    fit, _, converged = primals
+    x, moving = _minimiser(*primals), _moving(tangents[0])
+    fixed = jax.lax.stop_gradient(fit)
+    preconditioner, deficient, sound = _inspect(fixed)
+
+    def hessian(v: Array) -> Array:
+        # A pseudo-inverse does not follow the rule by which JAX differentiates an inverse.
+        return implicit.only_if(~deficient, fit.hessian(v))
+
+    def solve(_: Any, right: Array) -> Array:
+        result = _invert(fixed, preconditioner, jnp.where(converged & sound, right, 0))
+        return jnp.where(converged & sound & result.converged, result.x, jnp.nan)
+
+    def inverse(right: Array) -> Array:
+        return jax.lax.custom_linear_solve(hessian, right, solve, symmetric=True)
+
+    right = _differentiate(lambda moved: moved.descent(x), fit, moving)
+    if min(moving) >= len(jax.tree.leaves(fit.A)):
+        return x, inverse(right)
+    # The answer of least norm also turns with the row space (Golub and Pereyra, 1973).
+    dual = fit.A.dot(inverse(jnp.where(deficient, x, 0)))
+    turn = _differentiate(lambda moved: moved.A.tdot(dual), fit, moving)
+    return x, turn + inverse(right - fit.hessian(turn))
+
+
+def _least_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    """At a minimiser the value does not depend on x to first order, so no system is solved."""
+    fit, x, _, converged = primals
+    x = _minimiser(fit, x, converged)
+    rate = _differentiate(lambda moved: moved.value(x), fit, _moving(tangents[0]))
+    return _least_value(*primals), rate * jnp.where(converged, 1, jnp.nan)
+
+
+_solution.defjvp(_solution_jvp, symbolic_zeros=True)
+_minimiser.defjvp(_minimiser_jvp, symbolic_zeros=True)
+_least_value.defjvp(_least_value_jvp, symbolic_zeros=True)
+
+
+@jax.jit
+def _inspect(fit: Fit) -> tuple[Any, Array, Array]:
+    """A preconditioner, whether the Hessian is singular, and whether a derivative can be had."""
+    rows, n = fit.A.shape
+    if linear.can_whiten(fit.A) and (rows >= n or fit.ridge is None):
+        exact = linear.whiten(Source(fit.A), fit.ridge)
+        return exact, exact.deficient, exact.sound
+    if n <= linear.FACTORED:
+        exact = whitening.by_two_passes(fit.A, fit.ridge, *whitening.correlations(fit.A, fit.ridge, None))
+        return exact, exact.deficient, exact.sound
+    # Without a factor, a singular Hessian shows in that an arbitrary system has no solution.
+    scaling = whitening.scaling(fit.A, fit.ridge, False)
+    probe = scaling.norms * noise(n, fit.b.dtype) * (1 if fit.ridge is None else fit.ridge == 0)
+    return scaling, jnp.array(False), _invert(fit, scaling, probe).converged
+
+
+@jax.jit
+def _invert(fit: Fit, preconditioner: Any, right: Array) -> Result:
+    tol = 1e-10 if right.dtype == jnp.float64 else 1e-5
+    zero = jnp.zeros((fit.A.shape[0], *right.shape[1:]), right.dtype)
+    return linear.normal_equations(NormalEquations(fit.A, zero, preconditioner, tol, tol, fit.ridge, right))
