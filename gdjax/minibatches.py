@@ -1,6 +1,8 @@
 """Data that a run visits a few rows at a time, in a new order each epoch."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._core import checks, tree
+from gdjax._core import checks, sharding, tree
 from gdjax._core.node import Node, static
 from gdjax._core.problem import Function, Objective, Point
 from gdjax._core.tree import PyTree
@@ -38,6 +40,8 @@ class Minibatches(Node):
     arrays: PyTree
     seed: Array
     size: int = static()
+    layouts: tuple[Any, ...] = static()
+    """How each leaf of a batch is split among devices, or None."""
 
     def __init__(self, arrays: PyTree, *, size: int, key: Any) -> None:
         arrays = jax.tree.map_with_path(_column, arrays, is_leaf=checks.is_number_list)
@@ -49,7 +53,8 @@ class Minibatches(Node):
             raise ValueError(f"`size` is {size}, but there are only {lengths[0]} rows. Use a smaller one.")
         if lengths[0] > _MOST_ROWS or size > _LARGEST_BATCH:
             raise ValueError("`arrays` may have up to 2**29 rows, and `size` may be up to 2**22. Split the data.")
-        self._set(arrays=arrays, seed=_seed(key), size=size)
+        layouts = tuple(sharding.of_rows(leaf, size) for leaf in jax.tree.leaves(arrays))
+        self._set(arrays=arrays, seed=_seed(key), size=size, layouts=layouts)
 
     @property
     def rows(self) -> int:
@@ -58,7 +63,7 @@ class Minibatches(Node):
     @property
     def example(self) -> PyTree:
         """The shapes and dtypes of a batch."""
-        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((self.size, *leaf.shape[1:]), leaf.dtype), self.arrays)
+        return self._map(lambda leaf, layout: sharding.stand_in(leaf, (self.size, *leaf.shape[1:]), layout))
 
     def batch(self, step: Any) -> PyTree:
         """The batch of step number `step` = 0, 1, ..."""
@@ -76,7 +81,11 @@ class Minibatches(Node):
         # The barrier keeps a compiler from shuffling anew for each column.
         index = jax.lax.optimization_barrier(_shuffle(places, self.rows, self.seed, epoch))
         options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-        return jax.tree.map(lambda leaf: leaf.at[index].get(**options), self.arrays)
+        return self._map(lambda leaf, layout: sharding.lay_out(leaf.at[index].get(**options), layout))
+
+    def _map(self, fn: Callable[[Array, Any], Any]) -> PyTree:
+        leaves, structure = jax.tree.flatten(self.arrays)
+        return structure.unflatten(map(fn, leaves, self.layouts))
 
 
 class Batched(Objective):
@@ -139,6 +148,7 @@ class Batched(Objective):
         return jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), mean, shapes)._replace(x=x)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def _shuffle(places: Array, rows: int, seed: Array, epoch: Array) -> Array:
     """A keyed bijection of 0 .. rows − 1, entry by entry: no sort, no stored order and no state.
 

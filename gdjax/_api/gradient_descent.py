@@ -8,8 +8,8 @@ import numpy as np
 
 from gdjax import step_sizes
 from gdjax._api import pose, stored
-from gdjax._core import checks, loop, tracing, tree
-from gdjax._core.problem import Objective
+from gdjax._core import checks, loop, sharding, tracing, tree
+from gdjax._core.problem import Objective, Problem
 from gdjax._core.result import Result, Status, warn_of_failure
 from gdjax._core.tree import PyTree
 from gdjax.methods.descent import OUTPUTS, Descent, State
@@ -94,20 +94,29 @@ def gradient_descent(
         order=0,
         data=data,
     )
-    problem = problem.replace(objective=problem.objective.prepare(steps), eps=max(problem.eps, tree.eps(x0)))
-    solver = Descent(problem, _rule(step_size) if optimizer is None else Optimizer.of(optimizer, problem, x), output)
-    if resume is None:
-        state = _init(solver, x)
-    else:
-        state = _resume(solver, x, stored.check(resume, _blank.eval_shape(solver, x), problem.dtypes))
-        if not checks.is_traced(state.step) and int(state.step) + steps >= 2**31:
-            raise ValueError(f"`steps` must keep a run below 2**31 steps in all, but {state.step} were taken before.")
-    result = loop.run(solver, state, steps, lambda state: _report(solver, state, x), every=every, progress=progress)
+    rule = _rule(step_size) if optimizer is None else None
+    arrays = None if resume is None else stored.read(resume)
+
+    def run(problem: Problem, rule: step_sizes.Rule | None, x: PyTree, arrays: dict[str, Any] | None) -> Result:
+        problem = problem.replace(objective=problem.objective.prepare(steps))
+        solver = Descent(problem, rule or Optimizer.of(optimizer, problem, x), output)
+        state = _init(solver, x) if arrays is None else _resumed(solver, x, arrays, steps)
+        result = loop.run(solver, state, steps, lambda state: _report(solver, state, x), every=every, progress=progress)
+        return result if data is None else result.replace(**_measure(solver, result.x, result.status))
+
+    result = sharding.automatic(run, problem.replace(eps=max(problem.eps, tree.eps(x0))), rule, x, arrays, like=x)
     warn_of_failure(result, _ADVICE)
     return result
 
 
-_init = jax.jit(Descent.init)
+def _resumed(solver: Descent, x: PyTree, arrays: dict[str, Any], steps: int) -> State:
+    stored.check(arrays, _blank.eval_shape(solver, x), solver.problem.dtypes)
+    if not checks.is_traced(arrays["step"]) and int(arrays["step"]) + steps >= 2**31:
+        raise ValueError(f"`steps` must keep a run below 2**31 steps in all, but {arrays['step']} were taken before.")
+    return _unpack(solver, x, arrays)
+
+
+_init, _measure = jax.jit(Descent.init), jax.jit(Descent.measure)
 
 
 @jax.jit
@@ -116,7 +125,7 @@ def _blank(solver: Descent, x: PyTree) -> dict[str, jax.Array]:
 
 
 @jax.jit
-def _resume(solver: Descent, x: PyTree, arrays: dict[str, Any]) -> State:
+def _unpack(solver: Descent, x: PyTree, arrays: dict[str, Any]) -> State:
     return solver.resume(stored.unpack(arrays, _init(solver, x), solver.problem.dtypes))
 
 
@@ -137,7 +146,7 @@ def _rule(step_size: Any) -> step_sizes.Rule:
         return step_sizes.DoG()
     if isinstance(step_size, step_sizes.Rule):
         return step_size
-    if hasattr(step_size, "update"):
+    if callable(getattr(step_size, "init", None)):
         raise TypeError("`step_size` got an optax transformation. Pass it as `optimizer`.")
     if isinstance(step_size, type) or not callable(step_size):
         return step_sizes.Constant(checks.number("step_size", step_size))

@@ -89,7 +89,7 @@ def pack(state: State, dtypes: tuple[Any, ...]) -> dict[str, Array]:
 
 
 def unpack(stored: dict[str, Array], like: State, dtypes: tuple[Any, ...]) -> State:
-    """The state that was packed, RUNNING unless it has a traced version that `check` could not refuse."""
+    """The state that was packed, RUNNING unless it has a traced version that `read` could not refuse."""
 
     def get(name: str, leaf: Array) -> Array:
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -100,8 +100,8 @@ def unpack(stored: dict[str, Array], like: State, dtypes: tuple[Any, ...]) -> St
     return _walk(like, get)._replace(status=jnp.where(fits, RUNNING, int(Status.BAD_START)).astype("int32"))
 
 
-def check(stored: Any, wanted: dict[str, Any], dtypes: tuple[Any, ...]) -> dict[str, Any]:
-    """`resume` as a dict, refused unless it has the names, shapes and dtypes that are wanted."""
+def read(stored: Any) -> dict[str, Any]:
+    """`resume` as a dict of arrays, refused unless it is of this version."""
     if not isinstance(stored, Mapping) or "version" not in stored:
         raise TypeError(
             f"`resume` must be the `state` of an earlier result, but got {checks.describe(stored)}"
@@ -113,6 +113,11 @@ def check(stored: Any, wanted: dict[str, Any], dtypes: tuple[Any, ...]) -> dict[
             f"`resume` has format version {stored['version']}, but this gdjax reads version {VERSION}. "
             "Use the release that wrote it, or a later one."
         )
+    return stored
+
+
+def check(stored: dict[str, Any], wanted: dict[str, Any], dtypes: tuple[Any, ...]) -> None:
+    """Refuse a state unless it has the names, shapes and dtypes that are wanted."""
 
     def kind(entries: dict[str, Any], name: str) -> str:
         return f"{entries[name].dtype}{list(entries[name].shape)}" if name in entries else "nothing"
@@ -128,7 +133,6 @@ def check(stored: Any, wanted: dict[str, Any], dtypes: tuple[Any, ...]) -> dict[
         )
     if not checks.is_traced(stored["precision"]) and np.any(np.asarray(stored["precision"]) != _precision(dtypes)):
         raise ValueError(f"`resume` does not fit this call: {_CAUSES['precision']}. Pass x0 as it was then.")
-    return stored
 
 
 def _precision(dtypes: tuple[Any, ...]) -> np.ndarray:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._core import tracing, tree, watch
+from gdjax._core import sharding, tracing, tree, watch
 from gdjax._core.result import RUNNING, History, Result
 
 State = Any
@@ -25,6 +25,8 @@ State = Any
 _BLOCK = 256
 """Steps between the chores that are too dear for every step."""
 _PIECE_SECONDS = 0.2
+_LONG_RUN = 25
+"""Pieces."""
 _PIECE_RECORDS = 1024
 _MOST_RECORDED = 2**24
 """A history leaves out the iterates if they have more entries than this."""
@@ -102,12 +104,15 @@ def run(
     """
     keep_x = bool(every) and (steps // every + 2) * tree.size(state.x) <= _MOST_RECORDED
     if tracing.is_tracing():
-        state, history = _run_whole(solver, state, steps, every, keep_x)
+        state, history = _run_whole(solver, state, steps, every, keep_x, bool(progress))
         return report(state).replace(history=history)
 
     with watch.held_interrupts() as pressed, contextlib.closing(watch.Bar(steps)) as bar:
         records = [_observe(solver, state, keep_x)] if every else []
-        first, done, piece, stop = int(state.step), 0, 4, False
+        first, done, piece, pieces, stop = int(state.step), 0, 1, 0, False
+        agree = sharding.agreement(state)
+        if progress:
+            bar.show(0)
         while done < steps and int(state.status) == RUNNING and not stop:
             began = time.perf_counter()
             count = min(piece, steps - done)
@@ -124,31 +129,48 @@ def run(
             done += count
             jax.block_until_ready(state.status)
             piece = max(1, int(count * min(_PIECE_SECONDS / (time.perf_counter() - began), 4096)))
-            stop = pressed()
+            # Processes that share arrays must make the same calls, though their clocks and keyboards differ.
+            piece, go_on = agree(min(piece, steps), not pressed())
+            stop, pieces = not go_on, pieces + 1
+            if pieces == _LONG_RUN:
+                report(state)  # so that Ctrl-C need not wait for it to compile
             if progress:
                 bar.show(int(state.step) - first)
         result = report(state).replace(history=_joined(records) if every else None)
-    if stop or pressed():
+        stop = stop or not agree(not pressed())[0]
+    if stop:
         raise watch.Interrupted(result)
     return result
 
 
 def _joined(records: list[History]) -> History:
-    history = jax.tree.map(lambda *parts: np.concatenate(parts), *records)
+    history = jax.tree.map(lambda *parts: np.concatenate([sharding.to_host(part) for part in parts]), *records)
     taken = history.step >= 0
     return jax.tree.map(lambda column: jax.device_put(column[taken]), history)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _run_whole(solver: Solver, state: State, steps: int, every: int, keep_x: bool) -> tuple[State, History | None]:
-    if not every:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _run_whole(
+    solver: Solver, state: State, steps: int, every: int, keep_x: bool, progress: bool
+) -> tuple[State, History | None]:
+    if not (every or progress):
         return solver.advance(state, steps), None
+    # Each call to the host stalls the device, so a short run makes few.
+    first, stride = state.step, max(steps // 100, 4 * math.isqrt(steps), 1)
+    interval = every or stride
+
+    def tell(i: Array, state: State) -> None:
+        due = (i + 1) % math.ceil(stride / interval) == 0
+        jax.lax.cond(due, lambda: watch.show_from_device(state.step - first, steps), lambda: None)
+
     records = [_observe(solver, state, keep_x)]
-    for blocks, length in ((steps // every, every), (1, steps % every)):
+    for blocks, length in ((steps // interval, interval), (1, steps % interval)):
         if blocks and length:
-            state, new = _record(solver, state, blocks, length, blocks, keep_x)
+            state, new = _record(solver, state, blocks, length, blocks, keep_x, tell if progress else None)
             records.append(new)
-    return state, jax.tree.map(lambda *parts: jnp.concatenate(parts), *records)
+    if progress:
+        watch.show_from_device(state.step - first, steps, last=True)
+    return state, jax.tree.map(lambda *parts: jnp.concatenate(parts), *records) if every else None
 
 
 @functools.partial(jax.jit, donate_argnums=1)
@@ -164,7 +186,13 @@ def _observe(solver: Solver, state: State, keep_x: bool) -> History:
 
 
 def _record(
-    solver: Solver, state: State, blocks: int | Array, length: int | Array, slots: int, keep_x: bool
+    solver: Solver,
+    state: State,
+    blocks: int | Array,
+    length: int | Array,
+    slots: int,
+    keep_x: bool,
+    tell: Callable[[Array, State], None] | None = None,
 ) -> tuple[State, History]:
     """Advance `blocks` times by `length` steps. Slots that get no record hold NaN, and the step −1."""
 
@@ -174,6 +202,8 @@ def _record(
     def block(i: Array, carry: tuple[State, History]) -> tuple[State, History]:
         before, history = carry
         after = solver.advance(before, length)
+        if tell:
+            tell(i, after)
 
         def write(column: Array, entry: Array) -> Array:
             return column.at[i].set(jnp.where(after.step > before.step, entry[0], blank(entry)[0]))

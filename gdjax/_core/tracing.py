@@ -16,7 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from gdjax._core import sharding
 from gdjax._core.node import Node, static
+from gdjax._core.sharding import is_tracing
 from gdjax._core.tree import PyTree
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -24,19 +26,13 @@ _LABELS = ("name", "out_trees")  # parameters that do not change what an equatio
 _RULE_THUNKS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd")
 
 
-def is_tracing() -> bool:
-    """Whether the caller runs under `jit`, `vmap`, `grad` or another transformation."""
-    here = core.get_opaque_trace_state()
-    with jax.core.eval_context():
-        return here != core.get_opaque_trace_state()
-
-
 class Program:
     """A jaxpr without its constants, equal to any other that computes the same thing."""
 
     def __init__(self, jaxpr: core.Jaxpr, out_tree: Any, order: int) -> None:
         self.jaxpr, self.out_tree = jaxpr, out_tree
-        self._key = (_structure(jaxpr, order), out_tree)
+        self.mesh = sharding.explicit_mesh(var.aval for var in jaxpr.invars)
+        self._key = (_structure(jaxpr, order), out_tree, self.mesh)
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -66,7 +62,9 @@ class Lifted(Node):
     program: Program = static()
 
     def __call__(self, *args: PyTree) -> PyTree:
-        outputs = jax.core.eval_jaxpr(self.program.jaxpr, [], *self.constants, *jax.tree.leaves(args))
+        jaxpr, inputs = self.program.jaxpr, [*self.constants, *jax.tree.leaves(args)]
+        run = functools.partial(jax.core.eval_jaxpr, jaxpr, [])
+        outputs = sharding.as_traced(run, self.program.mesh, [var.aval for var in jaxpr.invars], inputs)
         return jax.tree.unflatten(self.program.out_tree, outputs)
 
     @property

@@ -1,10 +1,14 @@
 """What a person at the keyboard needs of a long run: a progress bar, and a Ctrl-C that loses nothing."""
 
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import jax
+from jax import Array
 
 from gdjax._core.result import Result
 
@@ -54,7 +58,7 @@ class Bar:
 
     def show(self, done: int) -> None:
         if self._bar is None:
-            from tqdm.auto import tqdm  # noqa: PLC0415  (in a notebook, this import looks for widgets)
+            from tqdm.auto import tqdm  # in a notebook, this import looks for widgets
 
             self._bar = tqdm(total=self.total, unit="step")
         self._bar.update(done - self._bar.n)
@@ -63,3 +67,27 @@ class Bar:
         if self._bar is not None:
             self._bar.close()
         self._bar = None
+
+
+_compiled_bars: dict[int, Bar] = {}
+"""The open bars of compiled runs, by their totals. A program that held its bar could not be reused."""
+
+
+def show_from_device(done: Array, total: int, last: bool = False) -> None:
+    """Move a bar from inside a compiled program."""
+    jax.debug.callback(functools.partial(_show, total, last), _furthest(done))
+
+
+def _show(total: int, last: bool, done: Array) -> None:
+    _compiled_bars.setdefault(total, Bar(total)).show(int(done))
+    if last:
+        _compiled_bars.pop(total).close()
+
+
+@jax.custom_batching.custom_vmap
+def _furthest(done: Array) -> Array:
+    """Under vmap, the count of the lane that is furthest on: one call to the host, not one for each lane."""
+    return done
+
+
+_furthest.def_vmap(lambda size, batched, done: (_furthest(done.max(initial=0)), False))

@@ -153,10 +153,6 @@ class Descent(Node):
             better = jnp.isfinite(value) & ~(jnp.isfinite(answer.value) & (problem.total(answer) <= value))
             answer = tree.where((state.status == int(Status.DIVERGED)) & better, point, answer)
         unstarted = state.status >= int(Status.BAD_START)
-        if batched:
-            answer = problem.evaluate(answer.x)._replace(x=answer.x)
-            lost = (state.status == RUNNING) & ~jnp.isfinite(answer.value)
-            state = state._replace(status=jnp.where(lost, int(Status.DIVERGED), state.status))
         return Result(
             x=problem.narrow(tree.where(unstarted, x0, answer.x)),
             value=problem.total(answer),
@@ -168,6 +164,14 @@ class Descent(Node):
             aux=answer.aux,
             x_last=problem.narrow(tree.where(unstarted, x0, state.x)),
         )
+
+    def measure(self, x: PyTree, status: Array) -> dict[str, Any]:
+        """The fields of a result that `report` took from a sample of the batches, now from all of them."""
+        point = self.problem.evaluate(tree.widen(x))
+        lost = (status == int(Status.COMPLETED)) & ~jnp.isfinite(point.value)
+        status = jnp.where(lost, int(Status.DIVERGED), status)
+        value, residual = self.problem.total(point), self.problem.residual(point)
+        return {"value": value, "residual": residual, "aux": point.aux, "status": status}
 
     def _candidates(self, problem: Problem, state: State, **others: PyTree) -> dict[str, Point]:
         """f at every point that could be returned."""

@@ -81,7 +81,8 @@ def with_extra_args(optimizer: Any) -> Any:
     """The transformation, checked, and ignoring the keyword arguments that it has no use for."""
     if isinstance(optimizer, type) or not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise TypeError(
-            f"`optimizer` must be an optax transformation, such as optax.adam(1e-3), but got {checks.describe(optimizer)}."
+            f"`optimizer` must be an optax transformation, such as optax.adam(1e-3), "
+            f"but got {checks.describe(optimizer)}."
         )
     if isinstance(optimizer, optax.MultiSteps):
         optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
