@@ -8,14 +8,14 @@ from jax import Array
 
 from gdjax._core import checks, tree
 from gdjax._core.node import static
-from gdjax._core.prox import Prox
 from gdjax._core.tree import PyTree
 from gdjax.sets import layout, numerics
+from gdjax.sets.base import Extensible
 
 __all__ = ["L1", "L2", "ElasticNet", "GroupL2", "Penalty"]
 
 
-class Penalty(Prox):
+class Penalty(Extensible):
     """A convex penalty h. For one of your own, declare its numbers as fields and define `value` and `prox`.
 
     `prox(x, step)` is the u with the least h(u) + ‖u − x‖²/(2·step), for a scalar step ≥ 0.
@@ -70,9 +70,7 @@ class ElasticNet(Penalty):
 
         x = _point(x)
         wide = tree.widen(x)
-        return tree.cast_like(
-            numerics.nan_unless(self.valid, jax.tree.map(shrink, wide, layout.steps(step, wide))), x
-        )
+        return tree.cast_like(numerics.nan_unless(self.valid, jax.tree.map(shrink, wide, layout.steps(step, wide))), x)
 
     def metric(self, step: PyTree) -> PyTree:
         return step

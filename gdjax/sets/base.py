@@ -12,7 +12,21 @@ from gdjax._core.tree import PyTree
 from gdjax.sets import layout, numerics
 
 
-class Set(Prox):
+class Extensible(Prox):
+    """Users' subclasses may declare fields, or write an `__init__` that sets attributes as usual."""
+
+    def __init_subclass__(cls) -> None:
+        has_init = "__init__" in vars(cls)
+        super().__init_subclass__()
+        if has_init and not is_built_in(cls):
+            cls.__setattr__ = object.__setattr__  # type: ignore[method-assign, assignment]
+
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("gdjax.")
+
+
+class Set(Extensible):
     """A closed convex set. For one of your own, declare its numbers as fields and define `project`.
 
     Define `support` too if the set is bounded, and `Result.gap` works on it. Write `convex = False` in the

@@ -1,5 +1,6 @@
 """Sets and penalties that users wrote, traced afresh on each call so that equal ones compile once."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from gdjax._core.node import static
 from gdjax._core.prox import Prox
 from gdjax._core.tree import PyTree
 from gdjax.sets import layout, numerics
-from gdjax.sets.base import Set
+from gdjax.sets.base import Set, is_built_in
 
 
 class Custom(Prox):
@@ -46,19 +47,25 @@ class Custom(Prox):
 
 def prepare(name: str, term: Any, x: PyTree) -> Prox:
     """A set, a penalty or a projection function, checked against x and ready to be an argument of `jit`."""
-    if isinstance(term, Prox) and type(term).__module__.startswith("gdjax."):
+    if isinstance(term, Prox) and is_built_in(type(term)):
         return term.bind(x)
     like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_sharding(leaf)), x)
     if not isinstance(term, Prox):
-        return Custom(_lift_prox(name, lambda y, step: term(y), like), None, None, False)
-    term = term.bind(x)
-    is_set = isinstance(term, Set)
+        return Custom(_lift_prox(name, lambda y, step: term(y), like, ()), None, None, False)
+    term, kind = term.bind(x), type(term)
+    # Declared fields are data, so that new numbers compile nothing. Attributes set by hand are captured.
+    args = (term,) if vars(term).keys() <= {field.name for field in dataclasses.fields(term)} else ()
+
+    def method(name: str) -> Callable[..., Any]:
+        return (lambda *inputs: getattr(inputs[-1], name)(*inputs[:-1])) if args else getattr(term, name)
+
+    is_set, project = issubclass(kind, Set), method("project")
+    prox = (lambda y, step, *rest: project(y, *rest)) if is_set else method("prox")
+    conjugate = f"{name}.{'support' if is_set else 'conjugate'}"
     return Custom(
-        _lift_prox(name, (lambda y, step: term.project(y)) if is_set else term.prox, like),
-        None if is_set else _lift_number(f"{name}.value", term.value, like),
-        _lift_number(f"{name}.{'support' if is_set else 'conjugate'}", term.conjugate, like, like)
-        if term.bounded
-        else None,
+        _lift_prox(name, prox, like, args),
+        None if is_set else _lift_number(f"{name}.value", method("value"), (like,), args),
+        _lift_number(conjugate, method("conjugate"), (like, like), args) if term.bounded else None,
         bool(term.convex),
     )
 
@@ -68,27 +75,27 @@ def _sharding(leaf: Array) -> Any:
     return None if sharding.mesh.empty else sharding
 
 
-def _lift_prox(name: str, prox: Callable[[PyTree, Array], PyTree], like: PyTree) -> tracing.Lifted:
-    def checked(x: PyTree, step: Array) -> PyTree:
-        result = prox(x, step)
+def _lift_prox(name: str, prox: Callable[..., PyTree], like: PyTree, args: tuple[Any, ...]) -> tracing.Lifted:
+    def checked(x: PyTree, *rest: Any) -> PyTree:
+        result = prox(x, *rest)
         have, want = ((jax.tree.structure(y), [jnp.shape(v) for v in jax.tree.leaves(y)]) for y in (result, x))
         if have != want:
             raise ValueError(
                 f"`{name}` must return a point like x, {want[0]} with shapes {want[1]}, but returned "
                 f"{have[0]} with shapes {have[1]}. It should map x to the nearest allowed point."
             )
-        if any(jnp.result_type(leaf) == bool for leaf in jax.tree.leaves(result)):
+        if any(jnp.result_type(leaf).kind == "b" for leaf in jax.tree.leaves(result)):
             raise TypeError(f"`{name}` returned booleans. It should map x to the nearest allowed point.")
         return tree.cast_like(result, x)
 
-    return tracing.lift(checked, like, jax.ShapeDtypeStruct((), tree.real_dtype(like)), order=1)
+    return tracing.lift(checked, like, jax.ShapeDtypeStruct((), tree.real_dtype(like)), args=args, order=1)
 
 
-def _lift_number(name: str, fn: Callable[..., Any], *like: PyTree) -> tracing.Lifted:
+def _lift_number(name: str, fn: Callable[..., Any], like: tuple[PyTree, ...], args: tuple[Any, ...]) -> tracing.Lifted:
     def checked(*points: PyTree) -> Array:
         result = fn(*points)
         if result is None or jnp.shape(result) != ():
             raise ValueError(f"`{name}` must return one number, but returned {checks.describe(result)}. Sum it.")
         return jnp.asarray(result, tree.real_dtype(points[0]))
 
-    return tracing.lift(checked, *like)
+    return tracing.lift(checked, *like, args=args)

@@ -99,13 +99,14 @@ class Polytope(Node):
 
 def _solve(p: Polytope, x: Array, step: Array | None) -> _State:
     (m, n), eps, equal = p.rows.shape, tree.eps(x), jnp.array(p.equal)
-    lengths = jnp.sqrt(jnp.sum(p.rows**2 * (1 if step is None else step), axis=1))
+    limit = 500 + 50 * m + 200 * min(m, n)
     floor = eps**3 * jnp.abs(x) + jnp.finfo(x.dtype).tiny / eps  # ends the approach to a vertex at 0
 
     def measure(state: _State, moved: Array) -> _State:
         """The residuals, and the rounding that they may be put down to, which is eased if they will not fall."""
         u = jnp.clip(state.z, p.lower, p.upper)
-        ease = 2 ** jnp.minimum(state.stalls // 2, 6).astype(x.dtype)
+        late = jnp.minimum(state.count // (limit // 40) - 4, 8)  # at a vertex where far too many rows meet
+        ease = 2 ** jnp.maximum(jnp.minimum(state.stalls // 2, 6), late).astype(x.dtype)
         blur = jnp.minimum(jnp.where(state.stalls > 16, jnp.inf, moved), jnp.max(jnp.abs(u))) / 4
         scale = jnp.sum(jnp.abs(p.rows) * (eps * jnp.maximum(jnp.abs(u), blur) + floor), axis=1)
         tolerance = 2 * ease * (scale + eps * jnp.where(jnp.isinf(p.limits), 0, jnp.abs(p.limits)))
@@ -117,25 +118,8 @@ def _solve(p: Polytope, x: Array, step: Array | None) -> _State:
         return state.replace(residual=residual, tolerance=tolerance, solved=solved & ~empty, empty=empty)
 
     def iterate(state: _State) -> _State:
-        residual, tolerance, held = state.residual, state.tolerance, p.holds(state.multipliers)
-        u, free = jnp.clip(state.z, p.lower, p.upper), p.is_free(state.z)
-        allowed = jnp.maximum(tolerance, state.excused)
-        settled = ~state.interrupted | jnp.all(~held | (jnp.abs(residual) <= allowed))
-        violated = settled & ~held & (residual > allowed)
-        worst = violated & (jnp.arange(m) == jnp.argmax(jnp.where(violated, residual / lengths, -1)))
-        basis = _reuse(p, state.basis, held, jnp.all(free == state.free))
-        basis, line, excused = _span(p, basis, free, step, held, (worst, residual, tolerance))
-
-        # A part of the step that only chases rounding, under light weights, would blind the search to the rest.
-        parts = matmul(basis.mixes, residual)
-        clear = jnp.abs(parts) > matmul(jnp.abs(basis.mixes), tolerance) / 4
-        parts = jnp.where(clear | ~jnp.any(clear), parts, 0)
-        parts = jnp.where((parts < 0) & (matmul(basis.mixes, worst.astype(x.dtype)) != 0), 0, parts)
-        full = jnp.max(jnp.abs(parts))  # the length of the Newton step, kept apart lest its square overflow
-        parts /= jnp.where(full > 0, full, 1)
-        newton = matmul(parts, basis.vectors), matmul(parts, basis.mixes), full * jnp.sum(parts**2)
-        normal, direction, gain = tree.where(line[2] > 0, line, newton)
-
+        tolerance, u = state.tolerance, jnp.clip(state.z, p.lower, p.upper)
+        state, (normal, direction, gain), full, excused = _direction(p, state, step)
         move = normal if step is None else step * normal
         room = jnp.where(~equal & (direction < 0), state.multipliers / -direction, jnp.inf)
         t, left = search(state.z, p.lower, p.upper, normal, move, gain, full, jnp.min(room))
@@ -146,16 +130,14 @@ def _solve(p: Polytope, x: Array, step: Array | None) -> _State:
         multipliers = jnp.where(equal, multipliers, jnp.where(room <= t, 0, jnp.maximum(multipliers, 0)))
         following = jnp.clip(z, p.lower, p.upper)
         margin = 16 * (tree.abs_dot(direction, tolerance) + eps * (gain + tree.abs_dot(normal, following)))
-        stalled = jnp.max(jnp.abs(t * move)) <= 64 * eps * jnp.max(jnp.abs(u))
+        stalled = jnp.max(jnp.abs(following - u)) <= 64 * eps * jnp.max(jnp.abs(u))
         excused = jnp.minimum(excused, 128 * tolerance + 128 * eps * jnp.max(jnp.abs(u)))
         excused = jnp.where(stalled, jnp.maximum(excused, state.excused), 0)
         state = state.replace(
             z=z,
             multipliers=multipliers,
-            basis=basis,
-            free=free,
             excused=excused,
-            interrupted=(line[2] > 0) | (t >= jnp.min(room)),
+            interrupted=state.interrupted | (t >= jnp.min(room)),
             stalls=jnp.where(stalled, state.stalls + 1, 0),
             count=state.count + 1,
             empty=(left > margin) & jnp.isinf(jnp.min(room)),
@@ -164,10 +146,38 @@ def _solve(p: Polytope, x: Array, step: Array | None) -> _State:
 
     zeros, none, no = jnp.zeros(m, x.dtype), jnp.int32(0), jnp.array(False)
     state = _State(x, zeros, Basis.empty(p.rows), jnp.zeros(n, bool), zeros, zeros, zeros, no, none, none, no, no)
-    limit = 500 + 50 * m + 200 * min(m, n)
     return jax.lax.while_loop(
         lambda s: ~s.solved & ~s.empty & (s.count < limit), iterate, measure(state, jnp.zeros_like(x))
     )
+
+
+def _direction(p: Polytope, state: _State, step: Array | None) -> tuple[_State, Any, Array, Array]:
+    """The state with a new basis; an ascent as (rowsᵀd, d, slope); its Newton length; the residuals excused."""
+    residual, tolerance, held = state.residual, state.tolerance, p.holds(state.multipliers)
+    free, squares = p.is_free(state.z), p.rows**2 * (1 if step is None else step)
+    if len(held) == 1:  # the line search alone solves it
+        sign, gain = jnp.sign(residual), jnp.abs(residual[0])
+        return state, (sign * p.rows[0], sign, gain), gain / jnp.sum(jnp.where(free, squares[0], 0)), state.excused
+
+    allowed = jnp.maximum(tolerance, state.excused)
+    settled = ~state.interrupted | jnp.all(~held | (jnp.abs(residual) <= allowed))
+    violated = settled & ~held & (residual > allowed)
+    distances = jnp.where(violated, residual / jnp.sqrt(jnp.sum(squares, axis=1)), -1)
+    worst = violated & (jnp.arange(len(held)) == jnp.argmax(distances))
+    basis = _reuse(p, state.basis, held, jnp.all(free == state.free))
+    basis, line, excused = _span(p, basis, free, step, held, (worst, residual, tolerance))
+
+    # A part of the step that only chases rounding, under light weights, would blind the search to the rest.
+    parts = matmul(basis.mixes, residual)
+    clear = jnp.abs(parts) > matmul(jnp.abs(basis.mixes), tolerance) / 4
+    parts = jnp.where(clear | ~jnp.any(clear), parts, 0)
+    # The worst row joins only if its multiplier would grow.
+    parts = jnp.where((parts < 0) & jnp.any(worst & (basis.mixes != 0), axis=1), 0, parts)
+    full = jnp.max(jnp.abs(parts))  # kept apart, lest its square overflow
+    parts /= jnp.where(full > 0, full, 1)
+    newton = matmul(parts, basis.vectors), matmul(parts, basis.mixes), full * jnp.sum(parts**2)
+    state = state.replace(basis=basis, free=free, interrupted=line[2] > 0)
+    return state, tree.where(line[2] > 0, line, newton), full, excused
 
 
 def _reuse(p: Polytope, basis: Basis, held: Array, same_weights: Array) -> Basis:

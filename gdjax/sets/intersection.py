@@ -99,14 +99,16 @@ class Sliced(BuiltIn):
         def nearest(y: Array, s: Array | None, *bounds: Array) -> Array:
             return self._within(y, *bounds).nearest(y, s)
 
-        return layout.along(self.axis, nearest, x, step, *self.box.bounds(x))
+        whole = jax.tree.map(layout.gather, (x, step, *self.box.bounds(x)))
+        return jax.tree.map(layout.scatter, layout.along(self.axis, nearest, *whole), x)
 
     def conjugate(self, v: PyTree, x: PyTree) -> Array:
         def conjugate(w: Array, y: Array, *bounds: Array) -> Array:
             return self._within(y, *bounds).conjugate(w, y)
 
         v, x = tree.widen((v, x))
-        return tree.total(layout.along(self.axis, conjugate, v, x, *self.box.bounds(x)))
+        whole = jax.tree.map(layout.gather, (v, x, *self.box.bounds(x)))
+        return tree.total(layout.along(self.axis, conjugate, *whole))
 
 
 def _plan(members: list[Any], x: PyTree) -> Any:

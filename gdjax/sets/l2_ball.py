@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from gdjax._core import checks, tree
@@ -37,8 +36,8 @@ class L2Ball(BuiltIn):
 
     def bind(self, x: PyTree) -> "L2Ball":
         layout.check_axis(self, self.axis, x)
-        if self.center is not None and any(map(np.iscomplexobj, layout.spread("center", self.center, x, 0.0))):
-            if not all(map(jnp.iscomplexobj, jax.tree.leaves(x))):
+        for center, leaf in zip(layout.spread("center", self.center, x, 0.0), jax.tree.leaves(x), strict=True):
+            if jnp.iscomplexobj(center) and not jnp.iscomplexobj(leaf):
                 raise ValueError("`center` is complex, but x is real. Start from a complex x.")
         return self
 
@@ -89,7 +88,7 @@ def _weighted(x: PyTree, step: PyTree, radius: Array, inside: Array) -> PyTree:
 
     # From here on no entry exceeds the radius, so nothing overflows, and the iterates rise to the root.
     start = jnp.maximum(numerics.most(jax.tree.map(lambda v, r: (jnp.abs(v) - 1) * r, y, rate)), 0)
-    state = start.astype(size.dtype), ~inside, jnp.int32(0)
+    state = start.astype(size.dtype), ~inside, jnp.zeros_like(start, jnp.int32)
     multiplier, unfinished, _ = jax.lax.while_loop(lambda s: s[1] & (s[2] < _MAX_NEWTON_STEPS), newton, state)
     multiplier = numerics.as_root(_excess, multiplier, given)
     nearest = tree.where(radius == 0, tree.zeros_like(x), _damp(multiplier, x, given[1]))

@@ -59,10 +59,13 @@ def data(name: str, value: PyTree, *, finite: bool = True, real: bool = True) ->
             raise TypeError(f"`{name}` must hold {'real ' * real}numbers, but got {checks.describe(leaf)}.")
         if checks.is_traced(array):
             return array * 1.0
-        host = np.asarray(array, complex if array.dtype.kind == "c" else float)
+        floating = jnp.issubdtype(array.dtype, jnp.inexact)
+        host = np.asarray(array, None if floating else float)
         if np.isnan(host).any() or (finite and np.isinf(host).any()):
             raise ValueError(f"`{name}` holds NaN{' or inf' * finite}. Replace those entries with numbers.")
-        return host.item() if host.ndim == 0 else host
+        if host.ndim == 0:
+            return host.item()
+        return array if floating and isinstance(array, jax.Array) else host.copy()
 
     return jax.tree.map(convert, value, is_leaf=lambda v: checks.is_number_list(v) or hasattr(v, "todense"))
 

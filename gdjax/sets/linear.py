@@ -42,7 +42,7 @@ class Linear(Rows, BuiltIn):
 class Halfspace(Linear):
     """{x : a·x ≤ b}. `a` is a pytree that broadcasts to x (0 where it names no leaf), or one flat vector.
 
-    >>> Halfspace([1, 1], 1).project([2, 0])
+    >>> Halfspace([1, 1], 1).project([2, 0]).round(5)
     Array([ 1.5, -0.5], dtype=float32)
     """
 
@@ -159,6 +159,7 @@ def _blocks(name: str, a: PyTree, b_name: str, b: Any, x: PyTree) -> tuple[list[
     """The coefficients of each leaf of x, with shape (rows, *leaf.shape), and the right-hand sides."""
     leaves, n = jax.tree.leaves(x), tree.size(x)
     xp: Any = jnp if checks.is_traced((a, b)) else np
+    a, b = jax.tree.map(xp.asarray, (a, b))
     if isinstance(a, tuple | list) and layout.is_leaf(x):
         a = layout.stack(a)
     shape = np.shape(a) if layout.is_leaf(a) else None

@@ -52,7 +52,8 @@ class Polyhedral(BuiltIn):
         point, metric = layout.ravel(x), None if step is None else layout.ravel(step)
         if split:
             amount = 0 if shift is None else _ravel_as(shift, x)
-            point = jnp.concatenate([point - amount, point + amount])
+            tiny = jnp.finfo(point.dtype).tiny  # so that an entry at 0 moves one of its parts, not both
+            point = jnp.concatenate([point - amount, point + amount + tiny])
             metric = None if metric is None else jnp.tile(metric, 2)
         if polytope.equal:
             u = polytope.nearest(point, metric)

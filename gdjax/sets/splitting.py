@@ -73,24 +73,24 @@ class Splitting(BuiltIn):
     def _solve(self, x: PyTree) -> tuple[Array, Array, Array]:
         """In epochs, between which the pull is reset to make the normals about as long as z, however far x is."""
         target, eps = _vector(x), tree.eps(x)
-        floor = eps**2 * tree.norm(target) + jnp.finfo(target.dtype).tiny / eps
+        floor = 1e-14 * tree.norm(target) + jnp.finfo(target.dtype).tiny / eps  # for an answer of 0
 
         def epoch(state: Any) -> Any:
-            w, pull, _, count = state
+            w, pull, _, _, count = state
             w, (_, z, a, _), error, steps = _accelerate(lambda w: self._sweep(w, x, pull), w, 4 * eps, _EPOCH)
-            size = tree.norm(z) + floor
-            balanced = jnp.clip(size / tree.norm(target - z), pull / 1000, 1)
+            size, distance, normals = tree.norm(z) + floor, tree.norm(target - z), tree.norm(w - a) / pull
+            balanced = jnp.clip(size / jnp.maximum(distance, normals / 2), pull / 1000, 1)
             # Once rounding has had time to show itself as the obstacle, the test allows for more of it.
-            allowed = eps * jnp.minimum(16 + count // 10, 200) * size
-            done = (error <= allowed) & (balanced <= 10 * pull) | jnp.isnan(error)
-            following = jnp.where(done | (balanced < 3 * pull) & (pull < 3 * balanced), pull, balanced)
+            found = (error <= eps * jnp.minimum(16 + count // 50, 200) * size) & (balanced <= 10 * pull)
+            # Normals that grow and cancel each other are the sign of an empty intersection.
+            hopeless = ~(normals * eps <= distance + size)
+            following = jnp.where(found | (balanced < 2 * pull) & (pull < 2 * balanced), pull, balanced)
             w = jnp.where(following == pull, w, a + (w - a) * (following / pull))
-            return w, following, jnp.where(done, error, -1), count + jnp.maximum(steps, 10)
+            return w, following, found, hopeless, count + jnp.maximum(steps, 10)
 
-        one = jnp.ones((), target.dtype)
-        state = jnp.tile(target, (len(self.members) - 1, 1)), one, -one, jnp.int32(0)
-        w, pull, error, _ = jax.lax.while_loop(lambda s: (s[2] < 0) & (s[3] < _MAX_STEPS), epoch, state)
-        return w, pull, error >= 0
+        no = jnp.array(False)
+        state = jnp.tile(target, (len(self.members) - 1, 1)), jnp.ones((), target.dtype), no, no, jnp.int32(0)
+        return jax.lax.while_loop(lambda s: ~s[2] & ~s[3] & (s[4] < _MAX_STEPS), epoch, state)[:3]
 
 
 def _is_simple(member: Any) -> bool:

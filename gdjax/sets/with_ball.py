@@ -14,7 +14,9 @@ from gdjax._core import tree
 from gdjax._core.tree import PyTree
 from gdjax.sets import layout, numerics
 from gdjax.sets.base import BuiltIn
+from gdjax.sets.box import Box
 from gdjax.sets.l2_ball import L2Ball
+from gdjax.sets.simplex import L1Ball
 
 _MAX_TRIALS = 200
 
@@ -46,6 +48,10 @@ class WithBall(BuiltIn):
             jnp.fmin(self.ball.support(v), self.other.conjugate(v, x)) if self.other.bounded else self.ball.support(v)
         )
         return jnp.fmin(split, whole)
+
+    @property
+    def takes_l1(self) -> bool:  # type: ignore[override]
+        return self.ball.takes_l1 and isinstance(self.other, Box | L1Ball)
 
     @property
     def weighted(self) -> bool:  # type: ignore[override]
@@ -80,8 +86,8 @@ def _search(given: PyTree) -> tuple[Array, Array, Array]:
     both, x, step = given
     dtype, eps, center = tree.real_dtype(x), tree.eps(x), _center(given)
     radius = jnp.asarray(both.ball.radius, dtype)
-    tolerance = 4 * eps * (radius + tree.norm(center))
     far = tree.norm(tree.sub(x, center))
+    tolerance = 4 * eps * (radius + tree.norm(center)) + jnp.where(radius == 0, eps**3 * far, 0)
     guess = jnp.clip(jnp.nan_to_num(jnp.log(jnp.abs(far / radius - 1)), nan=0), -8, 60)
     edge = jnp.log(jnp.asarray(_huge(radius), dtype))
 
