@@ -67,6 +67,10 @@ class Minibatches(Node):
 
     def batch(self, step: Any) -> PyTree:
         """The batch of step number `step` = 0, 1, ..."""
+        return self.take(self.draw(step))
+
+    def draw(self, step: Any) -> Array:
+        """The numbers of its rows."""
         rows, size = self.rows, self.size
         # divmod(step·size, rows), though the product overflows: the remainder of a guess is exact modulo 2³².
         cycles, rest = jnp.divmod(jnp.asarray(step, "int32"), rows)
@@ -74,12 +78,9 @@ class Minibatches(Node):
         error, first = jnp.divmod(rest * size - guess * rows, rows)
         places = first + jnp.arange(size, dtype="int32")
         over = (places >= rows).astype("int32")
-        return self.take(cycles * size + guess + error + over, places - over * rows)
+        return _shuffle(places - over * rows, rows, self.seed, cycles * size + guess + error + over)
 
-    def take(self, epoch: Array, places: Array) -> PyTree:
-        """The rows at these places in the order of an epoch."""
-        # The barrier keeps a compiler from shuffling anew for each column.
-        index = jax.lax.optimization_barrier(_shuffle(places, self.rows, self.seed, epoch))
+    def take(self, index: Array) -> PyTree:
         options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
         return self._map(lambda leaf, layout: sharding.lay_out(leaf.at[index].get(**options), layout))
 
@@ -96,8 +97,11 @@ class Batched(Objective):
     most: int | None = static(default=None)
     """If not None, the mean is over this many batches at most."""
 
-    def at(self, step: Any) -> Objective:
-        return self.function.replace(inputs=(self.data.example if step is None else self.data.batch(step),))
+    def draw(self, step: Any) -> Array:
+        return self.data.draw(step)
+
+    def on(self, rows: Array) -> Objective:
+        return self.function.replace(inputs=(self.data.take(rows),))
 
     def sample(self) -> Objective:
         return self.replace(most=_SAMPLE)
@@ -108,7 +112,7 @@ class Batched(Objective):
 
     def evaluate(self, x: PyTree) -> Point:
         size, whole = self.data.size, self.data.rows // self.data.size
-        rest = self.data.rows % size
+        stride, rest = whole, self.data.rows % size
         if self.most is not None and whole >= self.most:
             whole, rest = self.most, 0
         # f takes full batches only, so the rows left over are repeated to fill one. The first few then count
@@ -123,8 +127,10 @@ class Batched(Objective):
 
         def one(i: Array) -> tuple[Point, Array]:
             kind = jnp.maximum(i - whole + 1, 0)
-            places = jnp.minimum(i, whole) * size + jnp.arange(size, dtype="int32") % jnp.array(lengths, "int32")[kind]
-            point = self.function.replace(inputs=(self.data.take(jnp.int32(0), places),)).evaluate(x)
+            places = jnp.arange(size, dtype="int32")
+            # Each full batch spans the data, which may be sorted.
+            rows = jnp.where(kind == 0, places * stride + i, stride * size + places % jnp.array(lengths, "int32")[kind])
+            point = self.on(rows).evaluate(x)
             # An f that needs distinct rows has no value on repeated ones.
             usable = (kind == 0) | jnp.isfinite(point.value)
             return point._replace(x=None), jnp.where(usable, jnp.array(weights, dtype)[kind], 0)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gdjax._core import checks, tracing, tree
+from gdjax._core import checks, sharding, tracing, tree
 from gdjax._core.problem import Function, Objective, Problem
 from gdjax._core.prox import Free
 from gdjax._core.tree import PyTree
@@ -50,8 +50,11 @@ def pose(
         objective, eps = f, tree.eps(x)
     else:
         inputs = () if data is None else (data.example,)
-        value_and_grad = jax.value_and_grad(_with_aux(f, has_aux), has_aux=True)
-        function = Function(tracing.lift(value_and_grad, x, *inputs, args=tuple(args), order=order))
+        checked = _with_aux(f, has_aux)
+        lift = lambda fn, order: tracing.lift(fn, x, *inputs, args=tuple(args), order=order)  # noqa: E731
+        # JAX differentiates on Explicit axes only inside their mesh, and only tracing shows the arrays f captured.
+        with sharding.inside(lift(checked, 0).program.mesh if jax.device_count() > 1 else None):
+            function = Function(lift(jax.value_and_grad(checked, has_aux=True), order))
         objective = function if data is None else Batched(function, data)
         eps = max(tree.eps(x), tree.eps(function.value_and_grad.output[0][0].dtype))
     if distance is not None:

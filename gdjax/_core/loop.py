@@ -43,19 +43,25 @@ class Solver(Protocol):
 
 
 def repeat(
-    step: Callable[[State, Array], State],
+    step: Callable[[State, Array, Any], State],
+    draw: Callable[[Array], Any],
     settle: Callable[[State, State, Array | bool], State],
     state: State,
     count: int | Array,
 ) -> State:
-    """Apply `step(state, t)` a fixed number of times, in blocks, with nothing else in the inner loop.
+    """Apply `step(state, t, draw(t))` a fixed number of times, in blocks, with nothing else in the inner loop.
 
     `settle(before, after, whole)` ends a block, and may reject it by changing the status. `whole` is false
     where a block was cut short, so that the result need not depend on where a run was split.
     """
 
     def block(state: State, first: Array, length: int | Array, whole: Array | bool) -> State:
-        after = jax.lax.fori_loop(0, length, lambda i, s: step(s, first + jnp.int32(i)), state)
+        # Drawing a step ahead keeps the compiler from repeating the draw inside every kernel that uses it.
+        def body(i: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+            t = first + jnp.int32(i)
+            return step(carry[0], t, carry[1]), draw(t + 1)
+
+        after = jax.lax.fori_loop(0, length, body, (state, draw(first)))[0]
         return settle(state, after._replace(step=first + length), whole)
 
     first = state.step

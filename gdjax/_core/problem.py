@@ -36,8 +36,12 @@ class Objective(Node):
         """The same function, in the form that is cheapest if it is evaluated about `steps` times."""
         return self
 
-    def at(self, step: Any) -> "Objective":
-        """What step number `step` sees of f: all of it, or one batch. For None, the batch is only shapes."""
+    def draw(self, step: Any) -> Any:
+        """The rows that step number `step` sees, or None for all."""
+        return None
+
+    def on(self, rows: Any) -> "Objective":
+        """f on rows that were drawn."""
         return self
 
     def sample(self) -> "Objective":
@@ -113,8 +117,12 @@ class Problem(Node):
     def evaluate(self, x: PyTree) -> Point:
         return self.objective.evaluate(x)
 
+    def on(self, rows: Any) -> "Problem":
+        return self.replace(objective=self.objective.on(rows))
+
     def at(self, step: Any) -> "Problem":
-        return self.replace(objective=self.objective.at(step))
+        """What step number `step` sees of the problem."""
+        return self.on(self.objective.draw(step))
 
     def total(self, point: Point) -> Array:
         """f + h."""

@@ -51,9 +51,9 @@ def automatic(fn: Callable[..., PyTree], *args: PyTree, like: PyTree = None) -> 
         return _cast(leaf, mesh, P() if model is None else layouts[model].sharding.spec)
 
     auto = _with_auto_axes(mesh)
-    with _inside(auto):
+    with inside(auto):
         outputs = fn(*jax.tree.map(lambda leaf: _cast(leaf, auto) if _is_explicit(leaf) else leaf, args))
-    with _inside(mesh):
+    with inside(mesh):
         return jax.tree.map_with_path(restore, outputs)
 
 
@@ -61,9 +61,16 @@ def as_traced(fn: Callable[..., list[Any]], mesh: AbstractMesh | None, avals: Se
     """`fn(*inputs)`, for a function that was traced on these types and this Explicit mesh."""
     if mesh is None or jax.sharding.get_abstract_mesh() != (auto := _with_auto_axes(mesh)):
         return fn(*inputs)
-    with jax.sharding.use_abstract_mesh(mesh):
+    with inside(mesh):
         outputs = fn(*(_cast(leaf, mesh, aval.sharding.spec) for leaf, aval in zip(inputs, avals, strict=True)))
     return [_cast(leaf, auto) for leaf in outputs]
+
+
+def inside(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+    """The context of a mesh, concrete or abstract, if there is one."""
+    if mesh is None:
+        return contextlib.nullcontext()
+    return jax.set_mesh(mesh) if isinstance(mesh, Mesh) else jax.sharding.use_abstract_mesh(mesh)
 
 
 def explicit_mesh(avals: Iterable[Any]) -> AbstractMesh | None:
@@ -116,10 +123,6 @@ def _is_explicit(leaf: Any) -> bool:
 def _with_auto_axes(mesh: Any) -> Any:
     types = tuple(AxisType.Auto if kind == AxisType.Explicit else kind for kind in mesh.axis_types)
     return mesh.update(axis_types=types)
-
-
-def _inside(mesh: Any) -> contextlib.AbstractContextManager[Any]:
-    return jax.set_mesh(mesh) if isinstance(mesh, Mesh) else jax.sharding.use_abstract_mesh(mesh)
 
 
 def _cast(leaf: Any, mesh: Any, spec: Any = None) -> Any:

@@ -79,8 +79,8 @@ class Descent(Node):
             refuted=stored.refuted | (~same & (stored.step > 0)),
         )
 
-    def step(self, state: State, t: Array) -> State:
-        problem = self.problem.at(t)
+    def step(self, state: State, t: Array, rows: Any) -> State:
+        problem = self.problem.on(rows)
         point = problem.evaluate(state.x)
         x, memory = self.rule.step(state.memory, problem, point, t)
         means = {kind: mean.include(point.x, t, POWERS[kind]) for kind, mean in state.means.items()}
@@ -119,7 +119,7 @@ class Descent(Node):
         return state._replace(status=status, best=tree.where(running, after.best, before.best))
 
     def advance(self, state: State, count: int | Array) -> State:
-        return loop.repeat(self.step, self._settle, state, count)
+        return loop.repeat(self.step, self.problem.objective.draw, self._settle, state, count)
 
     def observe(self, state: State) -> History:
         points = self._candidates(self.problem.at(state.step), state)

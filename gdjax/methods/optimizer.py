@@ -47,7 +47,7 @@ class Optimizer(Rule):
 
         lifted = tracing.lift(start, x)
         number = jax.ShapeDtypeStruct((), tree.real_dtype(x))
-        merit = constrained.Merit(problem.at(None), None if problem.free else x, number)
+        merit = constrained.Merit(_first.eval_shape(problem), None if problem.free else x, number)
         stepping, habits = constrained.survey(update, x, lifted.output, x, number, merit)
         return cls(lifted, stepping, None if problem.free else problem.term, habits)
 
@@ -87,6 +87,11 @@ def with_extra_args(optimizer: Any) -> Any:
     if isinstance(optimizer, optax.MultiSteps):
         optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     return optax.with_extra_args_support(optimizer)
+
+
+@jax.jit
+def _first(problem: Problem) -> Problem:
+    return problem.at(0)
 
 
 def _as(leaf: Any, dtype: Any) -> Array:

@@ -20,7 +20,9 @@ ROWS, COLUMNS = 188, 8
 
 
 def loss(x, X, y):
-    return jnp.mean(((X * x["w"]).sum(axis=1) + x["b"] - y) ** 2)
+    # Where w is split on an Explicit axis, JAX wants to be told the layout of a product, but not of a sum.
+    product = (X * x["w"]).sum(axis=1) if any(jax.typeof(x["w"]).sharding.spec) else X @ x["w"]
+    return jnp.mean((product + x["b"] - y) ** 2)
 
 
 def descent(x0, X, y):
@@ -47,6 +49,10 @@ def minimize(x0, X, y):
     return gdjax.minimize(loss, x0, args=(X, y)).x
 
 
+def constrained_minimize(x0, X, y):
+    return gdjax.minimize(lambda x: loss(x, X, y), x0, constraint=sets.L1Ball(1.0), history=True).x
+
+
 def solve(x0, X, y):
     A = jnp.asarray(np.eye(ROWS, dtype="f") * 3 + np.eye(ROWS, k=1, dtype="f") + np.eye(ROWS, k=-1, dtype="f"))
     return gdjax.solve(A + 0 * y[:, None], y).x
@@ -56,7 +62,14 @@ def linear_regression(x0, X, y):
     return gdjax.linear_regression(X, y).weights
 
 
-ENTRIES = {f.__name__: f for f in (descent, training, least_squares, minimize, solve, linear_regression)}
+def lasso(x0, X, y):
+    return gdjax.linear_regression(X, y, penalty=gdjax.penalties.L1(50.0)).weights
+
+
+ENTRIES = {
+    f.__name__: f
+    for f in (descent, training, least_squares, minimize, constrained_minimize, solve, linear_regression, lasso)
+}
 
 
 def arrays():
@@ -79,10 +92,7 @@ def attempt(entry, expected, axes, split, call):
             entry = jax.jit(entry).lower(x0, X, y).compile()
             shapes = re.findall(r"= \(?\w+\[([\d,]+)\].* all-gather(?:-start)?\(", entry.as_text())
             gathered = [int(np.prod([int(n) for n in shape.split(",")])) for shape in shapes]
-        if "vmap" in call:
-            x = jax.vmap(lambda scale: entry(x0, X, scale * y))(jnp.ones(1))
-        else:
-            x = entry(x0, X, y)
+        x = jax.vmap(lambda scale: entry(x0, X, scale * y))(jnp.ones(1)) if "vmap" in call else entry(x0, X, y)
     errors = jax.tree.map(lambda a, b: float(np.abs(np.asarray(a) - b).max()), x, expected)
     spec = jax.typeof(x["w"]).sharding.spec if isinstance(x, dict) else None
     return {"error": max(jax.tree.leaves(errors)), "gathered": max(gathered, default=0), "layout": spec and list(spec)}
