@@ -120,6 +120,11 @@ class BuiltIn(Set):
         return self.conjugate(jax.tree.map(rest, v, x, weight), x)
 
 
+def surely_bounded(term: Prox) -> bool:
+    """Whether `bounded` is a fact, where for a polyhedron it is a possibility."""
+    return term.bounded and not getattr(term, "may_be_unbounded", False)
+
+
 @jax.jit
 def _project(bound: Prox, x: PyTree) -> tuple[PyTree, Array]:
     nearest = bound.prox(x, 0.0)

@@ -34,7 +34,7 @@ class Box(BuiltIn):
         bounds = jax.tree.leaves((lower, upper), is_leaf=lambda bound: bound is None)
         finite = all(b is not None and (checks.is_traced(b) or np.isfinite(b).all()) for b in bounds)
         self._set(lower=lower, upper=upper, finite=finite)
-        if jax.tree.structure(lower) == jax.tree.structure(upper):
+        if len({jax.tree.structure(lower), jax.tree.structure(upper)}) == 1:
             _check_order(jax.tree.leaves(lower), jax.tree.leaves(upper))
 
     def spread(self, x: PyTree) -> tuple[list[Any], list[Any]]:
@@ -43,7 +43,7 @@ class Box(BuiltIn):
 
     def bounds(self, x: PyTree) -> tuple[PyTree, PyTree]:
         """Both bounds, in the structure and dtypes of x."""
-        lower, upper = (tree.cast_like(jax.tree.structure(x).unflatten(b), x) for b in self.spread(x))
+        lower, upper = (tree.cast_like(jax.tree.unflatten(jax.tree.structure(x), b), x) for b in self.spread(x))
         return lower, upper
 
     def bind(self, x: PyTree) -> "Box":

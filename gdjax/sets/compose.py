@@ -43,7 +43,7 @@ class Parts(Prox):
         leaves, structure = jax.tree.flatten(x)
         for term, span in zip(self.terms, self.spans, strict=True):
             leaves[span.start : span.leaves.stop] = jax.tree.leaves(fn(term, span))
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     def prox(self, x: PyTree, step: Any) -> PyTree:
         return self._update(x, lambda term, at: term.prox(at.of(x), step if layout.is_scalar(step) else at.of(step)))

@@ -1,5 +1,7 @@
 """The exact line search of the polyhedral projection."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -32,7 +34,7 @@ def search(
     low = jnp.min(jnp.where(moves, entry, jnp.inf)) + gain / jnp.sum(jnp.where(moves, pull * speed, 0))
     low = jnp.clip(low, jnp.finfo(z.dtype).tiny, high)
 
-    def trial(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def trial(state: Any) -> Any:
         t, low, high, _, count = state
         travel = (t - entry) * speed
         value = gain - jnp.sum(pull * jnp.clip(travel, 0, room))

@@ -12,7 +12,7 @@ from gdjax._core import checks, tree
 from gdjax._core.node import static
 from gdjax._core.prox import Prox
 from gdjax._core.tree import PyTree
-from gdjax.sets import custom, layout
+from gdjax.sets import custom, layout, numerics
 from gdjax.sets.base import BuiltIn, Set
 from gdjax.sets.box import Box
 from gdjax.sets.l2_ball import L2Ball
@@ -32,7 +32,7 @@ class Intersection(BuiltIn):
     members: tuple[Any, ...]
 
     def bind(self, x: PyTree) -> Any:
-        # Linear members are only checked: what they would prepare for their own projection is not needed here.
+        # Linear members are only checked: what they prepare is of use only if they are projected on alone.
         members = [m.check(x) if isinstance(m, Rows) else custom.prepare("constraint", m, x) for m in self.members]
         _refuse_if_empty(members, x)
         return _plan(members, x)
@@ -68,17 +68,17 @@ class Boxes(Box):
 
     members: tuple[Box, ...] = ()
 
-    surely_bounded = False
+    may_be_unbounded = True
 
     def __init__(self, members: list[Box]) -> None:
         self._set(lower=None, upper=None, finite=True, members=tuple(members))
 
     def bounds(self, x: PyTree) -> tuple[PyTree, PyTree]:
         lowers, uppers = zip(*(member.bounds(x) for member in self.members), strict=True)
-        tightest = functools.partial(functools.reduce, lambda a, b: jnp.where(a >= b, a, b))
+        tightest = functools.partial(functools.reduce, numerics.larger)
         return (
-            jax.tree.map(lambda *all: tightest(all), *lowers),
-            jax.tree.map(lambda *all: -tightest([-b for b in all]), *uppers),
+            jax.tree.map(lambda *each: tightest(each), *lowers),
+            jax.tree.map(lambda *each: -tightest([-b for b in each]), *uppers),
         )
 
 
@@ -117,11 +117,8 @@ def _plan(members: list[Any], x: PyTree) -> Any:
     if len(boxes) > 1:
         return _plan([Boxes(boxes), *others], x)
     if len(members) == 1:
-        return members[0]
-    axes = {
-        m.axis if isinstance(m, Simplex | L1Ball | L2Ball) and getattr(m, "center", None) is None else None
-        for m in others
-    }
+        return members[0].bind(x)
+    axes = {_axis(member) for member in others}
     if len(axes) == 1 and None not in axes and not any(map(jnp.iscomplexobj, jax.tree.leaves(x))):
         return Sliced(boxes[0] if boxes else Box(), tuple(others), axes.pop())
     flat, curved = [m for m in members if is_polyhedral(m, x)], [m for m in members if not is_polyhedral(m, x)]
@@ -134,6 +131,12 @@ def _plan(members: list[Any], x: PyTree) -> Any:
         if rest.convex and not isinstance(rest, Splitting):
             return WithBall(ball, rest)
     return Splitting((*([_plan(flat, x)] if flat else []), *curved))
+
+
+def _axis(member: Any) -> layout.Axis:
+    """The axis along which a member is the same set on every slice, if there is one."""
+    same = isinstance(member, Simplex | L1Ball) or (isinstance(member, L2Ball) and member.center is None)
+    return member.axis if same else None
 
 
 def _refuse_if_empty(members: list[Any], x: PyTree) -> None:

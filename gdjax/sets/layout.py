@@ -178,4 +178,4 @@ def unravel(vector: Array, like: PyTree) -> PyTree:
     def shaped(piece: Array, leaf: Array) -> Array:
         return scatter((piece if jnp.iscomplexobj(leaf) else piece.real).reshape(leaf.shape).astype(leaf.dtype), leaf)
 
-    return structure.unflatten(map(shaped, pieces, leaves))
+    return jax.tree.unflatten(structure, map(shaped, pieces, leaves))

@@ -21,12 +21,15 @@ class Linear(Rows, BuiltIn):
 
     takes_l1 = True
     bounded = False
-    surely_bounded = False
+    may_be_unbounded = True
 
     def bind(self, x: PyTree) -> Any:
         return self.check(x)
 
     def nearest(self, x: PyTree, step: PyTree | None) -> PyTree:
+        blocks, b = self.blocks(x)
+        if len(b) == 1:
+            return _one_row([block[0] for block in blocks], b[0], self.equal, x, step)
         return Polyhedral((self,)).nearest(x, step)
 
     def support(self, v: PyTree) -> Array:
@@ -58,23 +61,6 @@ class Halfspace(Linear):
             raise ValueError(f"`a` has {len(b)} rows, but a Halfspace has one. Use Polyhedron(G, h) for several.")
         return blocks, b
 
-    def nearest(self, x: PyTree, step: PyTree | None) -> PyTree:
-        leaves, structure = jax.tree.flatten(x)
-        a = [jnp.asarray(block[0], leaf.dtype) for block, leaf in zip(self.blocks(x)[0], leaves, strict=True)]
-        weights = None if step is None else jax.tree.leaves(numerics.centred(step))
-        roots = a if weights is None else [v * jnp.sqrt(s) for v, s in zip(a, weights, strict=True)]
-        length = numerics.norm(roots)
-        unit = 1 / jnp.where(length > 0, length, 1)
-        move = tree.scale(unit, a if weights is None else [v * s for v, s in zip(a, weights, strict=True)])
-        b = jnp.asarray(self.b, length.dtype)
-        excess = tree.dot(a, leaves) - b
-        inside = excess <= 0
-        leaves = tree.add_scaled(leaves, -jnp.where(inside, 0, excess) * unit, move)
-        # A point from far away lands only as near as its own rounding. Further passes repair that.
-        for _ in range(3 if step is not None else int(tree.size(x) <= _SHORT)):
-            leaves = tree.add_scaled(leaves, -jnp.where(inside, 0, tree.dot(a, leaves) - b) * unit, move)
-        return numerics.nan_unless(inside | (length > 0), structure.unflatten(leaves))
-
 
 class Affine(Linear):
     """{x : Ax = b}. Rows may be redundant. `A` acts on the flattened x, or is a pytree of (rows, *leaf.shape).
@@ -95,7 +81,8 @@ class Affine(Linear):
         return _blocks("A", self.A, "b", self.b, x)
 
     def bind(self, x: PyTree) -> "Affine":
-        self.check(x)
+        if len(self.check(x).blocks(x)[1]) < 2:
+            return self
         factored = object.__new__(_Factored)
         factored._set(A=self.A, b=self.b, factors=_factor(self, tree.widen(x)))
         return factored
@@ -153,6 +140,25 @@ class Polyhedron(Linear):
     @property
     def bounded(self) -> bool:  # type: ignore[override]
         return any(np.ndim(block) and len(block) > np.size(block[0]) for block in jax.tree.leaves(self.G))
+
+
+def _one_row(a: list[Any], b: Any, equal: bool, x: PyTree, step: PyTree | None) -> PyTree:
+    """The closed form: x − (a·x − b)·step·a / (a·step·a), unless x satisfies the inequality."""
+    leaves, structure = jax.tree.flatten(x)
+    roots = move = a = tree.cast_like(a, leaves)
+    if step is not None:
+        weights = jax.tree.leaves(numerics.centred(step))
+        roots = [v * jnp.sqrt(s) for v, s in zip(a, weights, strict=True)]
+        move = [v * s for v, s in zip(a, weights, strict=True)]
+    length = numerics.norm(roots)
+    unit, b = 1 / jnp.where(length > 0, length, 1), jnp.asarray(b, length.dtype)
+    move, excess = tree.scale(unit, move), tree.dot(a, leaves) - b
+    inside = (excess == 0) & (length == 0) if equal else excess <= 0
+    leaves = tree.add_scaled(leaves, -jnp.where(inside, 0, excess) * unit, move)
+    # A point from far away lands only as near as its own rounding. Further passes repair that.
+    for _ in range(3 if step is not None else int(tree.size(x) <= _SHORT)):
+        leaves = tree.add_scaled(leaves, -jnp.where(inside, 0, tree.dot(a, leaves) - b) * unit, move)
+    return numerics.nan_unless(inside | (length > 0), jax.tree.unflatten(structure, leaves))
 
 
 def _blocks(name: str, a: PyTree, b_name: str, b: Any, x: PyTree) -> tuple[list[Any], Any]:

@@ -30,6 +30,11 @@ def clip(x: Array, lower: Any, upper: Any) -> Array:
     return jnp.where((x < lower) | (lower == upper) & (x == x), lower, jnp.where(x > upper, upper, x))
 
 
+def larger(a: Array, b: Any) -> Array:
+    """The maximum, whose derivative at a tie is not split."""
+    return jnp.where(a >= b, a, b)
+
+
 def sign(x: Array) -> Array:
     """x/|x|, and 1 at 0."""
     if not jnp.iscomplexobj(x):

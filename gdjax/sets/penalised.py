@@ -1,5 +1,7 @@
 """A set and a penalty on the same leaves, where the proximal map of their sum is known exactly."""
 
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -25,33 +27,27 @@ class Elastic(Prox):
 
     def _weights(self, name: str, x: PyTree) -> PyTree:
         weights = [0.0 if getattr(net, name) is None else getattr(net, name) for net in self.nets]
-        return layout.steps(jax.tree.structure(x).unflatten(weights), x)
+        return layout.steps(jax.tree.unflatten(jax.tree.structure(x), weights), x)
 
     def _has(self, name: str) -> bool:
         return any(getattr(net, name) is not None for net in self.nets)
 
     def prox(self, x: PyTree, step: Any) -> PyTree:
         point = tree.widen(x)
+        l1 = self._weights("l1", point)
         if self._has("l2"):  # completing the square turns it into a shorter step from a shrunken point
             steps = layout.steps(step, point)
             factor = jax.tree.map(lambda s, w: 1 / (1 + 2 * s * w), steps, self._weights("l2", point))
             point = jax.tree.map(jnp.multiply, point, factor)
-            if layout.is_scalar(step) and self.uniform:
+            if not layout.is_scalar(step):
+                step = jax.tree.map(jnp.multiply, steps, factor)
+            elif self.uniform:
                 step = step * jax.tree.leaves(factor)[0]
-            else:  # a step of 0 has no metric, and is the plain projection
-                still = layout.is_scalar(step) and step == 0
-                step = jax.tree.map(
-                    lambda y, s, c: jnp.where(still, 1, s * c) + jnp.zeros_like(y.real), point, steps, factor
-                )
-                return self._finish(x, point, step, jnp.where(still, 0, 1))
-        return self._finish(x, point, step, 1)
-
-    def _finish(self, x: PyTree, point: PyTree, step: Any, strength: Any) -> PyTree:
-        if self._has("l1"):
-            nearest = self.within.prox_l1(point, step, tree.scale(strength, self._weights("l1", point)))
-        else:
-            nearest = self.within.prox(point, step)
-        valid = jnp.all(jnp.array([net.valid for net in self.nets]))
+            else:  # The factors are the metric. The step, which may be 0, goes into the weights.
+                l1 = tree.scale(step, l1)
+                step = jax.tree.map(lambda y, c: c + jnp.zeros_like(y.real), point, factor)
+        nearest = self.within.prox_l1(point, step, l1) if self._has("l1") else self.within.prox(point, step)
+        valid = functools.reduce(operator.and_, [net.valid for net in self.nets])
         return tree.cast_like(numerics.nan_unless(valid, nearest), x)
 
     def metric(self, step: PyTree) -> PyTree:

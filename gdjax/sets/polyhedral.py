@@ -11,7 +11,7 @@ from jax import Array
 from gdjax._core import tree
 from gdjax._core.tree import PyTree
 from gdjax.sets import layout, numerics
-from gdjax.sets.base import BuiltIn
+from gdjax.sets.base import BuiltIn, surely_bounded
 from gdjax.sets.box import Box
 from gdjax.sets.dual_newton import Polytope
 from gdjax.sets.simplex import L1Ball, Simplex
@@ -81,17 +81,17 @@ class Polyhedral(BuiltIn):
         return len(self.members) > 1 and not all(getattr(m, "equal", False) for m in self.members)
 
     @property
-    def surely_bounded(self) -> bool:
-        return any(m.bounded and getattr(m, "surely_bounded", True) for m in self.members)
+    def may_be_unbounded(self) -> bool:
+        return not any(map(surely_bounded, self.members))
 
     def _pose(self, x: PyTree, has_l1: bool) -> tuple[Polytope, bool]:
         """The problem, and whether it is split: with |u| in it, u is the sum of a part ≥ 0 and a part ≤ 0."""
         n, dtype = tree.size(x), tree.real_dtype(x)
         split = has_l1 or any(isinstance(member, L1Ball) for member in self.members)
-        boxes = [[_ravel_as(b, x) for b in m.bounds(x)] for m in self.members if isinstance(m, Box)]
+        boxes: list[Any] = [[_ravel_as(b, x) for b in m.bounds(x)] for m in self.members if isinstance(m, Box)]
         boxes += [[0, np.inf] for member in self.members if isinstance(member, Simplex)]
-        lower = functools.reduce(_larger, [b[0] for b in boxes], jnp.full(n, -np.inf, dtype))
-        upper = -functools.reduce(_larger, [-b[1] for b in boxes], jnp.full(n, -np.inf, dtype))
+        lower = functools.reduce(numerics.larger, [b[0] for b in boxes], jnp.full(n, -np.inf, dtype))
+        upper = -functools.reduce(numerics.larger, [-b[1] for b in boxes], jnp.full(n, -np.inf, dtype))
         if split:
             lower, upper = (jnp.concatenate([jnp.where(b > 0, b, 0), jnp.where(b > 0, 0, b)]) for b in (lower, upper))
         rows, limits, equal = [jnp.zeros((0, len(lower)), dtype)], [jnp.zeros(0, dtype)], []
@@ -116,11 +116,6 @@ def is_polyhedral(member: Any, x: PyTree) -> bool:
     if isinstance(member, Simplex | L1Ball):
         return member.axis is None or _labels(member.axis, x)[1] * tree.size(x) <= _MAX_SLICE_ENTRIES
     return isinstance(member, Box | Rows)
-
-
-def _larger(a: Array, b: Any) -> Array:
-    """The maximum, whose derivative at a tie is not split."""
-    return jnp.where(a >= b, a, b)
 
 
 def _ravel_as(values: PyTree, x: PyTree) -> Array:

@@ -97,7 +97,7 @@ def threshold(x: PyTree, step: PyTree | None, total: Any, floor: float | None = 
     breaks = ys if step is None else [y / s for y, s in zip(ys, ss, strict=True)]
     pairs, top = list(zip(breaks, ss, strict=True)), numerics.most(breaks)
 
-    def drop(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def drop(state: Any) -> Any:
         pivot, rise, *_ = state
         left = [jnp.where(b - pivot >= rise * (1 - slack), b, top) for b in breaks]
         pivot = numerics.least(left)
@@ -118,4 +118,4 @@ def threshold(x: PyTree, step: PyTree | None, total: Any, floor: float | None = 
     tau = numerics.quotient(tree.total(kept(values)) - total, tree.total(kept(weights)))
     formula = kept([v - tau * s for v, s in zip(values, weights, strict=True)])
     result = numerics.with_derivative(nearest, numerics.nan_unless(mass >= 0, formula))
-    return structure.unflatten(tree.cast_like(result, given)), pivot + rise
+    return jax.tree.unflatten(structure, tree.cast_like(result, given)), pivot + rise

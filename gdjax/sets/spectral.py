@@ -87,12 +87,12 @@ class NuclearBall(BuiltIn):
         scaled = tree.scale(1 / unit, tall)
         level = numerics.as_root(_excess, jnp.ones_like(unit), (scaled, spectra, radius / unit))
         formula = [
-            a - matmul(a, jnp.linalg.inv(_raised(b, *spectrum, level))) * level.astype(a.dtype)
-            for a, b, spectrum in zip(tall, scaled, spectra, strict=True)
+            a - matmul(a, jnp.linalg.inv(_raised(b, basis, sizes, level))) * level.astype(a.dtype)
+            for a, b, (basis, sizes) in zip(tall, scaled, spectra, strict=True)
         ]
         moved = numerics.nan_unless(tree.all_finite(x), numerics.with_derivative(nearest, formula))
         moved = [layout.scatter(a if a.shape == b.shape else a.T, b) for a, b in zip(moved, leaves, strict=True)]
-        return tree.where(inside, x, structure.unflatten(moved))
+        return tree.where(inside, x, jax.tree.unflatten(structure, moved))
 
     def support(self, v: PyTree) -> Array:
         norms = jax.tree.map(lambda leaf: jnp.linalg.norm(layout.gather(leaf), 2), tree.widen(v))
@@ -149,7 +149,8 @@ def _square_root(a: Array, basis: Array, roots: Array) -> Array:
 @_square_root.defjvp
 def _square_root_jvp(primals: Any, tangents: Any) -> Any:
     root = _square_root(*primals)
-    return root, _sylvester(root, *jax.lax.stop_gradient(primals[1:]), tangents[0])
+    basis, roots = jax.lax.stop_gradient(primals[1:])
+    return root, _sylvester(root, basis, roots, tangents[0])
 
 
 def _raised(a: Array, basis: Array, values: Array, level: Array) -> Array:
@@ -162,5 +163,5 @@ def _raised(a: Array, basis: Array, values: Array, level: Array) -> Array:
 
 def _excess(level: Array, given: PyTree) -> Array:
     matrices, spectra, radius = given
-    raised = [_raised(a, *spectrum, level) for a, spectrum in zip(matrices, spectra, strict=True)]
+    raised = [_raised(a, basis, values, level) for a, (basis, values) in zip(matrices, spectra, strict=True)]
     return tree.total([jnp.diagonal(c).real - level for c in raised]) - radius

@@ -16,7 +16,7 @@ from jax import Array
 from gdjax._core import tree
 from gdjax._core.tree import PyTree, matmul
 from gdjax.sets import layout, numerics
-from gdjax.sets.base import BuiltIn
+from gdjax.sets.base import BuiltIn, surely_bounded
 
 _MEMORY, _EPOCH, _MAX_STEPS = 8, 100, 20_000
 
@@ -37,7 +37,7 @@ class Splitting(BuiltIn):
         """v is split into normals of the members, by projecting x + t·v, and a rest that vanishes at the optimum."""
         fixed, v, x = jax.lax.stop_gradient((self, *tree.widen((v, x))))
         eps, size = tree.eps(x), tree.norm(x)
-        last = next((i for i, member in enumerate(self.members) if member.bounded and _is_simple(member)), None)
+        last = next((i for i, member in enumerate(self.members) if surely_bounded(member)), None)
         t = numerics.probe_length(v, size * (1 / eps if last is None else 100))
         far = tree.add_scaled(x, t, v)
         w, pull, _ = fixed._solve(far)
@@ -91,11 +91,6 @@ class Splitting(BuiltIn):
         no = jnp.array(False)
         state = jnp.tile(target, (len(self.members) - 1, 1)), jnp.ones((), target.dtype), no, no, jnp.int32(0)
         return jax.lax.while_loop(lambda s: ~s[2] & ~s[3] & (s[4] < _MAX_STEPS), epoch, state)[:3]
-
-
-def _is_simple(member: Any) -> bool:
-    """Whether `bounded` is a fact, where for a polyhedron it is a possibility."""
-    return getattr(member, "surely_bounded", True)
 
 
 def _accelerate(sweep: Callable[[Array], Any], w: Array, tolerance: float, limit: int) -> Any:
