@@ -69,6 +69,8 @@ class Polytope(Node):
 
     def support(self, v: Array) -> Array:
         """The linear program, by weak duality. Its multipliers are those of projecting a point far along v."""
+        if not self.equal:
+            return jnp.sum(box.support(v, self.lower, self.upper))
         p, v, eps = *jax.lax.stop_gradient((self._normalised(), v)), tree.eps(v)
         numbers = [jnp.where(jnp.isfinite(a), a, 0) for a in (p.lower, p.upper, p.limits)]
         size, largest = tree.max_abs(numbers), tree.max_abs(v)

@@ -139,7 +139,8 @@ class Polyhedron(Linear):
 
     @property
     def bounded(self) -> bool:  # type: ignore[override]
-        return any(np.ndim(block) and len(block) > np.size(block[0]) for block in jax.tree.leaves(self.G))
+        shapes = map(np.shape, jax.tree.leaves(self.G))
+        return any(shape and shape[0] > np.prod(shape[1:]) for shape in shapes)
 
 
 def _one_row(a: list[Any], b: Any, equal: bool, x: PyTree, step: PyTree | None) -> PyTree:

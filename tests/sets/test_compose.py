@@ -70,6 +70,7 @@ def test_prox_value_and_conjugate_agree_with_cvxpy(within, penalty):
         ({"a": None, "b": (None, lambda v: v / 4)}, None, [3, -4, 3, -1]),
         ({"a": sets.Simplex()}, {"b": GroupL2(2.5, None)}, [1, 0, 1.5, -2]),
         ({"a": sets.NonNegative()}, L1(1), [2, 0, 2, -3]),
+        (sets.Simplex(3), {"b": L2(0.5)}, [2, 0, 1, 0]),
         (sets.Box(lower={"a": -1}), {"b": L2(0.5)}, [3, -1, 1.5, -2]),
         (sets.Halfspace({"a": [1, 0], "b": (1, None)}, 0), None, [0, -4, 0, -4]),
     ],
@@ -77,7 +78,7 @@ def test_prox_value_and_conjugate_agree_with_cvxpy(within, penalty):
 def test_partial_pytrees(constraint, penalty, expected):
     term = compose(constraint, penalty, TREE)
     assert_allclose(entries(prox(term, TREE, 1.0)), expected, atol=1e-6)
-    assert not term.bounded
+    assert term.bounded == isinstance(constraint, sets.Simplex)
 
 
 def test_nothing_composes_to_none():
