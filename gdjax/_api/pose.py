@@ -1,5 +1,6 @@
 """From the arguments that `gradient_descent` and `minimize` share, to a checked `Problem`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,11 +51,7 @@ def pose(
         objective, eps = f, tree.eps(x)
     else:
         inputs = () if data is None else (data.example,)
-        checked = _with_aux(f, has_aux)
-        lift = lambda fn, order: tracing.lift(fn, x, *inputs, args=tuple(args), order=order)  # noqa: E731
-        # JAX differentiates on Explicit axes only inside their mesh, and only tracing shows the arrays f captured.
-        with sharding.inside(lift(checked, 0).program.mesh if jax.device_count() > 1 else None):
-            function = Function(lift(jax.value_and_grad(checked, has_aux=True), order))
+        function = Function(_differentiate(_with_aux(f, has_aux), (x, *inputs), tuple(args), order))
         objective = function if data is None else Batched(function, data)
         eps = max(tree.eps(x), tree.eps(function.value_and_grad.output[0][0].dtype))
     if distance is not None:
@@ -67,6 +64,20 @@ def pose(
 def record_interval(history: bool | int) -> int:
     """The steps between records, or 0 for none."""
     return int(history) if isinstance(history, bool) else checks.count("history", history)
+
+
+def _differentiate(f: Callable[..., Any], inputs: tuple[Any, ...], args: tuple[Any, ...], order: int) -> tracing.Lifted:
+    lift = functools.partial(tracing.lift, jax.value_and_grad(f, has_aux=True), *inputs, args=args, order=order)
+    try:
+        return lift()
+    except Exception as error:
+        failure = error
+    # JAX differentiates on Explicit axes only inside their mesh, and only tracing shows the arrays that f captured.
+    mesh = tracing.lift(f, *inputs, args=args).program.mesh
+    if mesh is None:
+        raise failure
+    with sharding.inside(mesh):
+        return lift()
 
 
 def _with_aux(f: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[jax.Array, PyTree]]:

@@ -79,6 +79,11 @@ def explicit_mesh(avals: Iterable[Any]) -> AbstractMesh | None:
     return next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
 
 
+def is_spread(arrays: PyTree) -> bool:
+    """Whether any of the arrays lies on several devices, where a factorisation would gather it."""
+    return any(jax.typeof(a).sharding.mesh.size > 1 for a in jax.tree.leaves(arrays) if isinstance(a, jax.Array))
+
+
 def of_rows(array: Array, rows: int) -> P | None:
     """The layout for some rows of an array: its own, unless they are too few to share out evenly."""
     known = jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else array.sharding

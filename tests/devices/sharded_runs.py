@@ -58,6 +58,10 @@ def solve(x0, X, y):
     return gdjax.solve(A + 0 * y[:, None], y).x
 
 
+def solve_function(x0, X, y):
+    return gdjax.solve(lambda v: (3 + y**2) * v + 0.01 * v.sum(), y).x
+
+
 def linear_regression(x0, X, y):
     return gdjax.linear_regression(X, y).weights
 
@@ -66,10 +70,8 @@ def lasso(x0, X, y):
     return gdjax.linear_regression(X, y, penalty=gdjax.penalties.L1(50.0)).weights
 
 
-ENTRIES = {
-    f.__name__: f
-    for f in (descent, training, least_squares, minimize, constrained_minimize, solve, linear_regression, lasso)
-}
+ENTRIES = {f.__name__: f for f in (descent, training, least_squares, minimize, constrained_minimize)}
+ENTRIES |= {f.__name__: f for f in (solve, solve_function, linear_regression, lasso)}
 
 
 def arrays():
