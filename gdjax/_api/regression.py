@@ -132,7 +132,7 @@ def linear_regression(
         if constraint is None and (penalty is None or isinstance(penalty, penalties.L2)):
             ridge = None if penalty is None else penalty.weight
             ridge = ridge.astype(precision.dtype) if isinstance(ridge, jax.Array) else ridge
-            result = solve.least_squares(source, target, ridge, None, options)
+            result = solve.least_squares(source, target, ridge, None, options.replace(reports_gradient=True))
         else:
             result = constrained_fit.fit(source, target, constraint, penalty, options)
         w, w0, level = _coefficients(source.design, result.x, mean, precision.output)

@@ -28,7 +28,7 @@ class Precision(NamedTuple):
         is_host = all(isinstance(item, np.ndarray) or sparse.is_scipy(item) for item in data)
         if is_host and np.float32 not in floats and not tracing.is_tracing():
             return cls(np.dtype("float64"), np.dtype("float64"), True)
-        output = jnp.result_type(*floats, float)
+        output = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, floats), float)
         return cls(jnp.promote_types(output, "float32"), output, False)
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from jax import Array
 from gdjax._core import loop, tree
 from gdjax._core.node import Node
 from gdjax._core.result import RUNNING, History, Result, Status
-from gdjax.methods.equations import Equations, inner, length, ratio
+from gdjax.methods.equations import Equations, inner
 from gdjax.objectives.matrix import power_of_two
 
 
@@ -56,7 +56,7 @@ class ConjugateGradients(Node):
     def init(self, x0: Array | None, step: Any) -> State:
         unit = power_of_two(self.equations.size())
         x = self.equations.start(unit) if x0 is None else jnp.where(self.equations.size() > 0, x0 / unit, 0)
-        x = jnp.where(jnp.isfinite(x), x, 0)
+        x = jnp.where(jnp.isfinite(x), x, 0) if x0 is None else x
         inf = jnp.full_like(unit, jnp.inf)
         blank = State(x, x, None, x, inf, inf, inf, Answer(x, inf, inf, inf), unit, jnp.int32(step), jnp.int32(0))
         state = self.verify(blank, first=True)
@@ -84,7 +84,7 @@ class ConjugateGradients(Node):
         r = equations.b / s.unit - equations.A.dot(s.x)
         g = equations.descent(s.x, r, s.unit)
         error = equations.error(s.x, r, g, s.unit)
-        value, residual = equations.value(s.x, r, s.unit), ratio(length(r), length(equations.b / s.unit))
+        value, residual = equations.value(s.x, r, s.unit), equations.residual(r, g, s.unit)
         claimed = (s.error <= s.goal) & (not first)
         stuck = claimed & ~(error < s.best.error / 2)
         passed = (error <= 1) | equations.excuses(s.x, r, g, s.unit, claimed, stuck)
@@ -130,7 +130,7 @@ class ConjugateGradients(Node):
 
     def observe(self, s: State) -> History:
         value = jnp.sum(self.equations.value(s.x, s.r, s.unit) * s.unit * s.unit)
-        residual = jnp.max(ratio(length(s.r), length(self.equations.b / s.unit)))
+        residual = jnp.max(self.equations.residual(s.r, s.g, s.unit))
         return History(s.step, value, residual, s.x * s.unit)
 
     def report(self, s: State) -> Result:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax._core import tree
-from gdjax._core.node import Node
+from gdjax._core.node import Node, static
 from gdjax.objectives.matrix import Matrix, noise, per_row
 
 
@@ -74,6 +74,10 @@ class Equations(Node):
     def value(self, x: Array, r: Array, unit: Array) -> Array:
         return -inner(x, self.b / unit + r) / 2
 
+    def residual(self, r: Array, g: Any, unit: Array) -> Array:
+        """What `Result.residual` reports."""
+        return ratio(length(r), length(self.b / unit))
+
     def error(self, x: Array, r: Array, g: Any, unit: Array) -> Array:
         """At most 1 where the tolerance is met."""
         return ratio(length(r), jnp.maximum(self.tol, self.eps**2) * length(self.b / unit))
@@ -97,6 +101,7 @@ class NormalEquations(Equations):
 
     ridge: Any = None
     tilt: Array | None = None
+    reports_gradient: bool = static(default=False)
 
     @property
     def growth(self) -> float:
@@ -123,6 +128,12 @@ class NormalEquations(Equations):
 
     def value(self, x: Array, r: Array, unit: Array) -> Array:
         return self.curvature(x, r) if self.tilt is None else self.curvature(x, r) - 2 * inner(x, self.tilt / unit)
+
+    def residual(self, r: Array, g: Array, unit: Array) -> Array:
+        if not self.reports_gradient:
+            return super().residual(r, g, unit)
+        largest = jnp.max(abs(g), 0, keepdims=True)
+        return 2 * length(ratio(g, largest)) * largest * unit
 
     def error(self, x: Array, r: Array, g: Array, unit: Array) -> Array:
         # The two tests of LSQR (Paige and Saunders, 1982), on columns of length 1 or on orthonormal ones.

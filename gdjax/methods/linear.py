@@ -34,6 +34,8 @@ class Options(Node):
     max_steps: int | None = static(default=None)
     every: int = static(default=0)
     progress: bool = static(default=False)
+    reports_gradient: bool = static(default=False)
+    """Whether `Result.residual` is the norm of the gradient, and not ‖b − Ax‖/‖b‖."""
 
     def limit(self, A: Matrix) -> int:
         return 1000 + min(20 * min(A.shape), 99_000) if self.max_steps is None else self.max_steps
@@ -127,7 +129,7 @@ def _least_squares(
     tolerances = (tol, tol) if exact is None else (exact, 0.0)
 
     def attempt(preconditioner: Any, x0: Any, before: Result | None, budget: int | None = None) -> tuple[Result, Array]:
-        equations = NormalEquations(A, b, preconditioner, *tolerances, ridge)
+        equations = NormalEquations(A, b, preconditioner, *tolerances, ridge, None, options.reports_gradient)
         return _run(equations, x0, before, options, budget), preconditioner.norms
 
     def strongest(x0: Any, before: Result | None) -> tuple[Result, Array]:

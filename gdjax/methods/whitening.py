@@ -104,7 +104,9 @@ def by_two_passes(A: Design, ridge: Any, norms: Array, hessian: Array) -> Whiten
     basis = vectors / roots[None] / norms[:, None]
     second = A.gram(basis) if ridge is None else A.gram(basis) + tree.matmul(basis.T, ridge * basis)
     # Where the Gram matrix is made in groups of columns, its lower triangle is the accurate one.
-    turn, squares = jax.lax.linalg.eigh(jnp.nan_to_num(second), lower=True, symmetrize_input=False)
+    second = jnp.nan_to_num(jnp.tril(second) + jnp.tril(second, -1).T)
+    turn = jnp.linalg.eigh(second)[1]
+    squares = jnp.sum(turn * tree.matmul(second, turn), 0)  # more accurate than the eigenvalues, near 0
     R = jnp.sqrt(jnp.maximum(squares, 0))[:, None] * tree.matmul(turn.T, roots[:, None] * vectors.T) * norms[None]
 
     # In units of each column's rounding error, a direction is null if its singular value is below 1.
@@ -130,15 +132,17 @@ def by_two_passes(A: Design, ridge: Any, norms: Array, hessian: Array) -> Whiten
 @jax.jit
 def by_rows(A: Design, ridge: Any) -> Whitening:
     """For a wide matrix: an orthonormal basis of its row space, which holds the answer of least norm."""
-    norms = _norms(A, None, blank=0)
+    norms, eps = _norms(A, None), tree.eps(A.shift)
     # With its rows sorted by size, a matrix keeps its small rows' digits through Householder reflections.
-    order = jnp.argsort(-norms)
-    directions, singular, _ = jnp.linalg.svd(jnp.nan_to_num(A.dense().T[order]), full_matrices=False)
+    order = jnp.argsort(-_norms(A, None, blank=0))
+    tall = jnp.nan_to_num(A.dense().T[order])
+    directions, singular, _ = jnp.linalg.svd(tall, full_matrices=False)
     directions = directions[jnp.argsort(order)]
-    noise = 4 * A.shape[0] ** 0.5 * tree.eps(norms) * norms + _data_noise(A)
-    floor = jnp.max(noise) * jnp.sqrt(jnp.sum((directions * (noise / jnp.max(noise))[:, None]) ** 2, 0))
-    kept = singular > 2 * floor
-    sound = jnp.all(~kept | (singular > _CLEAR_OF_ROUNDING * floor))
+    # The rank is judged in units of each column's rounding error.
+    noise = 4 * len(norms) ** 0.5 * eps * norms + _data_noise(A) * (1 + A.shape[1] / A.shape[0]) ** 0.5
+    kept = jnp.linalg.svd(tall / noise[order, None], compute_uv=False) > 1
+    clear = singular > _CLEAR_OF_ROUNDING * eps * singular[0]
+    kept, sound = kept & clear, jnp.all(~kept | clear)
     singular = singular if ridge is None else jnp.hypot(singular, jnp.sqrt(ridge))
     W = directions * jnp.where(kept, 1 / singular, 0)[None]
     return Whitening(_norms(A, ridge), W, singular[:, None] * directions.T, jnp.array(True), sound)

@@ -55,7 +55,10 @@ class Design(Matrix):
         image = self.Z.dot(x)
         if self.means is None:
             return image
-        return image - self.axis(image) * jnp.sum(per_row(self.means, x) * x, 0, keepdims=True)
+        u = self.axis(image)
+        image -= u * jnp.sum(per_row(self.means, x) * x, 0, keepdims=True)
+        # Projecting once more removes the rounding error of `means`, which would hide a dependence among columns.
+        return image - u * jnp.sum(u * image, 0, keepdims=True)
 
     def tdot(self, y: Array) -> Array:
         image = self.Z.tdot(y)
@@ -112,8 +115,8 @@ def complete(design: Design, y: Array, intercept: bool) -> tuple[Array | None, A
     root = 1 if design.root is None else per_row(design.root, y)
     if not intercept:
         return None, root * y, None
-    u, ones = design.axis(y), jnp.ones(len(y), y.dtype)
-    means = design.Z.tdot(design.axis(ones) * ones)
+    u = design.axis(y)
+    means = design.Z.tdot(jnp.ones(len(y), y.dtype) if design.root is None else design.root) / design.mass
     rough = jax.lax.stop_gradient(jnp.sum(u * root * y, 0, keepdims=True) / design.mass)
     target = root * (y - rough)
     rest = jnp.sum(u * target, 0, keepdims=True)
