@@ -71,7 +71,7 @@ def constrain(optimizer: Any, constraint: Any = None, *, penalty: Any = None) ->
             own = {"value": value, "grad": grad}
             own = {name: item for name, item in own.items() if searches or name in extra}
             if searches:
-                own["value_fn"] = lambda y: constrained.merit_value(merit, y)
+                own["value_fn"] = lambda y: constrained.merit_value(merit, tree.cast_like(y, x))
             return inner.update(grad, state, x, **{**extra, **own})
 
         problem = _problem(_bound(extra) if searches else None, term, params)

@@ -38,10 +38,10 @@ def work(address, process):
     data = tuple(jax.make_array_from_process_local_data(by_rows, array) for array in rows_of(process))
 
     # From here on it is the code for one device. Every process makes the same calls and gets the same answers.
-    full = gdjax.gradient_descent(loss, np.zeros(3), args=(data,), steps=200, step_size=0.2, output="last", history=50)
+    full = gdjax.gradient_descent(loss, np.zeros(3), args=(data,), steps=60, step_size=0.2, output="last", history=20)
     batches = gdjax.Minibatches(data, size=100, key=0)
     noisy = gdjax.gradient_descent(
-        loss, np.zeros(3), data=batches, steps=400, optimizer=optax.adam(0.05), output="weighted"
+        loss, np.zeros(3), data=batches, steps=200, optimizer=optax.adam(0.05), output="weighted"
     )
     print(f"process {process}: all rows {full.x.tolist()}, minibatches {noisy.x.tolist()}", flush=True)
     jax.distributed.shutdown()

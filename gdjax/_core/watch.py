@@ -4,6 +4,7 @@ import contextlib
 import functools
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,7 +59,8 @@ class Bar:
 
     def show(self, done: int) -> None:
         if self._bar is None:
-            from tqdm.auto import tqdm  # in a notebook, this import looks for widgets
+            with warnings.catch_warnings(action="ignore"):  # A notebook without widgets gets a bar of text.
+                from tqdm.auto import tqdm
 
             self._bar = tqdm(total=self.total, unit="step")
         self._bar.update(done - self._bar.n)

@@ -92,7 +92,7 @@ def survey(update: Callable[..., Any], *examples: PyTree) -> tuple[tracing.Lifte
     def with_merit(grad: PyTree, state: PyTree, x: PyTree, value: Array, merit: Merit) -> tuple[PyTree, PyTree]:
         def value_fn(y: PyTree) -> Array:
             calls.append(True)
-            return merit_value(merit, y)
+            return merit_value(merit, tree.cast_like(y, x))  # With x64 on, a search widens its trial points.
 
         return update(grad, state, x, value, value_fn)
 

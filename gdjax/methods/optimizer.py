@@ -29,21 +29,25 @@ class Optimizer(Rule):
     @classmethod
     def of(cls, optimizer: Any, problem: Problem, x: PyTree) -> "Optimizer":
         optimizer = with_extra_args(optimizer)
-        layouts = []
+        layout: dict[str, Any] = {}
 
         def start(x: PyTree) -> dict[str, Array]:
             state = optimizer.init(x)
-            layouts.append(jax.tree.structure(state))
+            # Lookahead expects its caller to keep a second, slow copy of x.
+            state = (state, x) if isinstance(state, optax.LookaheadState) else state
+            layout.update(structure=jax.tree.structure(state), names=list(tree.named(state)))
             return tree.named(state)
 
         def update(grad: PyTree, state: Any, x: PyTree, value: Array, value_fn: Any) -> tuple[PyTree, Any]:
-            before = layouts[0].unflatten([state[name] for name in names(layouts[0])])
-            u, after = optimizer.update(grad, before, x, value=value, grad=grad, value_fn=value_fn)
+            before = layout["structure"].unflatten([state[name] for name in layout["names"]])
+            extra = {"value": value, "grad": grad, "value_fn": value_fn}
+            if type(before) is tuple and before and isinstance(before[0], optax.LookaheadState):
+                both, after = optimizer.update(grad, before[0], optax.LookaheadParams(x, before[1]), **extra)
+                u, after = both.fast, (after, tree.add(before[1], both.slow))
+            else:
+                u, after = optimizer.update(grad, before, x, **extra)
             after = tree.named(after)
             return tree.cast_like(u, x), {name: _as(after[name], leaf.dtype) for name, leaf in state.items()}
-
-        def names(layout: Any) -> list[str]:
-            return list(tree.named(layout.unflatten([0] * layout.num_leaves)))
 
         lifted = tracing.lift(start, x)
         number = jax.ShapeDtypeStruct((), tree.real_dtype(x))

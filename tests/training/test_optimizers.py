@@ -31,10 +31,16 @@ def test_it_retraces_a_plain_optax_loop_and_compiles_once(dtype, compilations):
     np.testing.assert_allclose([r.x, r.x_last], [np.mean(xs[:-1], axis=0), xs[-1]], rtol=200 * np.finfo(dtype).eps)
 
 
-def test_lbfgs_is_given_the_function():
-    r = gdjax.gradient_descent(valley, [-1.2, 1], steps=60, optimizer=optax.lbfgs(), output="last")
+def test_lbfgs_is_given_the_function_in_the_dtype_of_x(x64):
+    r = gdjax.gradient_descent(valley, np.float32([-1.2, 1]), steps=60, optimizer=optax.lbfgs(), output="last")
     np.testing.assert_allclose(r.x, [1, 1], atol=1e-4)
-    assert r.grad_evals >= 120
+    assert r.grad_evals >= 120 and r.x.dtype == np.float32
+
+
+def test_lookahead_keeps_its_slow_weights():
+    """The fast weights take two steps of 1, and go back half of the way."""
+    r = gdjax.gradient_descent(lambda x: -x, 0.0, steps=5, optimizer=optax.lookahead(optax.sgd(1.0), 2, 0.5))
+    assert r.x_last == 3
 
 
 def test_polyak_is_given_the_value():
