@@ -1,5 +1,7 @@
 """Gradient methods on JAX that take any constraint, need no tuning and tell the truth."""
 
+import importlib
+
 from gdjax import methods, objectives, penalties, sets, step_sizes, theory, transforms
 from gdjax._api.gradient_descent import gradient_descent
 from gdjax._api.minimize import minimize
@@ -29,3 +31,10 @@ __all__ = [
     "theory",
     "transforms",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`plot` and `sklearn` need optional packages, so they are imported on first use."""
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
