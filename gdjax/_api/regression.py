@@ -10,7 +10,7 @@ from jax import Array
 
 from gdjax import penalties
 from gdjax._api import constrained_fit, solve, tables
-from gdjax._core import checks, tree
+from gdjax._core import checks, sharding, tree
 from gdjax._core.node import Node, static
 from gdjax._core.result import Result, Status, warn_of_failure
 from gdjax.objectives import design, sparse
@@ -125,22 +125,35 @@ def linear_regression(
     weights = None if sample_weight is None else _sample_weights(sample_weight, X.shape[0])
     precision = tables.Precision.of(X, y, weights if isinstance(weights, jax.Array) else None)
     with precision.scope():
-        X = X if isinstance(X, np.ndarray | jax.Array) else sparse.canonical(X)
-        source = design.prepare(X, weights, bool(intercept), precision.dtype)
-        means, target, mean = _complete(source.design, precision.put(y), bool(intercept))
-        source = source._replace(design=source.design.replace(means=means))
-        if constraint is None and (penalty is None or isinstance(penalty, penalties.L2)):
-            ridge = None if penalty is None else penalty.weight
-            ridge = ridge.astype(precision.dtype) if isinstance(ridge, jax.Array) else ridge
-            result = solve.least_squares(source, target, ridge, None, options.replace(reports_gradient=True))
-        else:
-            result = constrained_fit.fit(source, target, constraint, penalty, options)
-        w, w0, level = _coefficients(source.design, result.x, mean, precision.output)
-        model = LinearModel(w, w0, result, source.design.shift, level, tables.column_names(given["X"]))
-        model = precision.give(model)
+        fit = functools.partial(_fit, bool(intercept), precision)
+        model = precision.give(sharding.automatic(fit, X, y, weights, constraint, penalty, options))
     tables.refuse_bad_start(model.result, **given)
     warn_of_failure(model.result, _ADVICE)
-    return model
+    return model.replace(columns=tables.column_names(given["X"]))
+
+
+def _fit(
+    intercept: bool,
+    precision: tables.Precision,
+    X: Any,
+    y: Any,
+    weights: Any,
+    constraint: Any,
+    penalty: Any,
+    options: Any,
+) -> LinearModel:
+    X = X if isinstance(X, np.ndarray | jax.Array) else sparse.canonical(X)
+    source = design.prepare(X, weights, intercept, precision.dtype)
+    means, target, mean = _complete(source.design, precision.put(y), intercept)
+    source = source._replace(design=source.design.replace(means=means))
+    if constraint is None and (penalty is None or isinstance(penalty, penalties.L2)):
+        ridge = None if penalty is None else penalty.weight
+        ridge = ridge.astype(precision.dtype) if isinstance(ridge, jax.Array) else ridge
+        result = solve.least_squares(source, target, ridge, None, options.replace(reports_gradient=True))
+    else:
+        result = constrained_fit.fit(source, target, constraint, penalty, options)
+    w, w0, level = _coefficients(source.design, result.x, mean, precision.output)
+    return LinearModel(w, w0, result, source.design.shift, level, None)
 
 
 @functools.partial(jax.jit, static_argnums=3)

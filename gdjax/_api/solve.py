@@ -10,7 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from gdjax._api import pose, tables
-from gdjax._core import checks, tracing, tree
+from gdjax._core import checks, sharding, tracing, tree
 from gdjax._core.result import Result, Status, warn_of_failure
 from gdjax.methods import linear, linear_derivatives, preconditioners
 from gdjax.objectives import design, host, sparse
@@ -81,7 +81,8 @@ def solve(
             raise ValueError(f"`x0` must have shape {shape} to match `A` and `b`, but has shape {x0.shape}.")
         precision, is_square = tables.Precision.of(A, b), A.shape[0] == A.shape[1]
         with precision.scope():
-            result = precision.give(_solve_matrix(A, precision.put(b), precision.put(x0), preconditioner, options))
+            b, x0 = precision.put(b), precision.put(x0)
+            result = precision.give(sharding.automatic(_solve_matrix, A, b, x0, preconditioner, options, like=b))
         tables.refuse_bad_start(result, **given)
         if precision.output != precision.dtype:
             result = result.replace(x=result.x.astype(precision.output))
@@ -131,7 +132,9 @@ def _solve_function(
         _check_like("`x0` must be", x0, b)
         x0 = ravel_pytree(x0)[0].astype(right.dtype)
     matrix = _operator("A", A, right, unravel)
-    result = _square(matrix, right, x0, _preconditioner(preconditioner, matrix, unravel), options, None)
+    result = sharding.automatic(
+        _square, matrix, right, x0, _preconditioner(preconditioner, matrix, unravel), options, None
+    )
     tables.refuse_bad_start(result, b=right, x0=x0)
     if result.history is not None and result.history.x is not None:
         result = result.replace(history=result.history.replace(x=jax.vmap(unravel)(result.history.x)))

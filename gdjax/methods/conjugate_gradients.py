@@ -138,6 +138,6 @@ class ConjugateGradients(Node):
         best = s.best.x * s.unit, jnp.sum(s.best.value * s.unit * s.unit), jnp.max(s.best.residual)
         x, value, residual = tree.where(s.status == RUNNING, (now.x, now.value, now.residual), best)
         status = jnp.where(s.status == RUNNING, int(Status.MAX_STEPS), s.status)
-        status = jnp.where(tree.all_finite(x), status, int(Status.STALLED))  # the answer overflows
+        status = jnp.where(~tree.all_finite(x) & (status == Status.CONVERGED), int(Status.STALLED), status)  # overflow
         x = jnp.where(jnp.isfinite(x), x, 0)
         return Result(x, value, status, residual, jnp.full_like(value, jnp.inf), s.step, s.step + 1)

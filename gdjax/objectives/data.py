@@ -27,7 +27,7 @@ def system(names: tuple[str, str], matrix: Any, right: Any, *, symmetrise: bool 
         raise ValueError(f"`{names[0]}` must be square, but has shape {matrix.shape}. Use `LeastSquares(A, b)`.")
     if not is_sparse:
         return _symmetric_part(matrix) if symmetrise else matrix, right
-    dtype = jnp.result_type(matrix.dtype if matrix.dtype.kind == "f" else float, "float32")
+    dtype = jnp.promote_types(jax.dtypes.canonicalize_dtype(matrix.dtype if matrix.dtype.kind == "f" else float), "f4")
     if symmetrise:
         matrix = matrix * 0.5 + matrix.T * 0.5
     return sparse.layout(sparse.canonical(matrix), dtype, two_way=not symmetrise), right

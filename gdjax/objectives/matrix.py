@@ -62,7 +62,11 @@ class Matrix(Node):
             return tree.matmul(image.T, image)
         groups = -(-n // width)
         columns = jnp.pad(basis, ((0, 0), (0, -n % groups))).reshape(n, groups, -1).swapaxes(0, 1)
-        products = jax.lax.map(lambda group: self.tdot(self.dot(group)), columns)
+        # AB is carried from one pass to the next, so it is stored. Otherwise XLA computes it once for each use,
+        # with roundings that differ and do not cancel in Aᵀ(AB).
+        blank = jnp.zeros((rows, columns.shape[2]), basis.dtype)
+        columns = jnp.concatenate([columns, columns[:1]])
+        products = jax.lax.scan(lambda image, group: (self.dot(group), self.tdot(image)), blank, columns)[1][1:]
         return tree.matmul(basis.T, products.swapaxes(0, 1).reshape(n, -1)[:, :n])
 
     @property
