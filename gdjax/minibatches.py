@@ -86,7 +86,7 @@ class Minibatches(Node):
 
     def _map(self, fn: Callable[[Array, Any], Any]) -> PyTree:
         leaves, structure = jax.tree.flatten(self.arrays)
-        return structure.unflatten(map(fn, leaves, self.layouts))
+        return jax.tree.unflatten(structure, map(fn, leaves, self.layouts))
 
 
 class Batched(Objective):

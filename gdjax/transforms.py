@@ -81,7 +81,7 @@ def constrain(optimizer: Any, constraint: Any = None, *, penalty: Any = None) ->
         bound = {i for _, at in constrained.parts(term, x) for i in at.leaves}
         triples = enumerate(zip(*map(jax.tree.leaves, (params, x, updates)), strict=True))
         leaves = [_difference(old, new) if i in bound or searches else u for i, (old, new, u) in triples]
-        return jax.tree.structure(params).unflatten(leaves), ConstrainState(inner_state, memory)
+        return jax.tree.unflatten(jax.tree.structure(params), leaves), ConstrainState(inner_state, memory)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from gdjax import step_sizes
 from gdjax._api import pose, stored
@@ -146,7 +147,7 @@ def _rule(step_size: Any) -> step_sizes.Rule:
         return step_sizes.DoG()
     if isinstance(step_size, step_sizes.Rule):
         return step_size
-    if callable(getattr(step_size, "init", None)):
+    if isinstance(step_size, optax.GradientTransformation):
         raise TypeError("`step_size` got an optax transformation. Pass it as `optimizer`.")
     if isinstance(step_size, type) or not callable(step_size):
         return step_sizes.Constant(checks.number("step_size", step_size))

@@ -36,7 +36,7 @@ def automatic(fn: Callable[..., PyTree], *args: PyTree, like: PyTree = None) -> 
     shape and the most similar path, or else replicated.
     """
     arrays = [leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array)]
-    mesh = explicit_mesh(map(jax.typeof, arrays))
+    mesh: Any = explicit_mesh(map(jax.typeof, arrays))
     if mesh is None:
         return fn(*args)
     if not is_tracing():
@@ -134,9 +134,8 @@ def _cast(leaf: Any, mesh: Any, spec: Any = None) -> Any:
     """The leaf on the same devices under other axis types. With no `spec` it stays where it is."""
     if not isinstance(mesh, Mesh):
         return jax.sharding.reshard(leaf, NamedSharding(mesh, spec or P()))
-    if not isinstance(leaf, jax.Array):
-        return leaf
-    return jax.device_put(leaf, NamedSharding(mesh, leaf.sharding.spec if spec is None else spec))
+    layout = NamedSharding(mesh, leaf.sharding.spec if spec is None else spec)
+    return jax.device_put(leaf, layout) if isinstance(leaf, jax.Array) else leaf
 
 
 def _letters(path: str) -> str:

@@ -140,7 +140,7 @@ def step(
 def _put(x: PyTree, at: Span, part: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(x)
     leaves[at.start : at.leaves.stop] = jax.tree.leaves(part)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _start(term: Prox, x: PyTree) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class Optimizer(Rule):
             return tree.cast_like(u, x), {name: _as(after[name], leaf.dtype) for name, leaf in state.items()}
 
         lifted = tracing.lift(start, x)
-        number = jax.ShapeDtypeStruct((), tree.real_dtype(x))
+        number: Any = jax.ShapeDtypeStruct((), tree.real_dtype(x))
         merit = constrained.Merit(_first.eval_shape(problem), None if problem.free else x, number)
         stepping, habits = constrained.survey(update, x, lifted.output, x, number, merit)
         return cls(lifted, stepping, None if problem.free else problem.term, habits)

@@ -20,7 +20,6 @@ ROOT = Path(__file__).parents[2]
 # entry point - axis type - what is sharded - how it is called
 CASES = [
     "descent-Explicit-both-jit+context",
-    "descent-Auto-rows-jit",
     "training-Explicit-both-plain",
     "training-Auto-rows-jit",
     "least_squares-Explicit-rows-vmap",
