@@ -46,11 +46,11 @@ class GDRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_FORMATS)
         model = linear_regression(
             X,
-            y if y.dtype != np.float32 else y.astype(np.float64),
+            y.astype(np.float64),
             constraint=self.constraint,
             penalty=self.penalty,
             intercept=self.fit_intercept,
-            sample_weight=None if sample_weight is None else np.asarray(sample_weight),
+            sample_weight=None if sample_weight is None else np.asarray(sample_weight, np.float64),
             tol=self.tol,
             max_steps=self.max_steps,
         )

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,6 +28,16 @@ def test_least_squares_has_the_iterates_of_its_formula(dtype, shape):
         w = w - size * 2 * X.T @ (X @ w - y)
     np.testing.assert_allclose(r.x, w, atol=30 * np.finfo(dtype).eps)
     assert r.value == pytest.approx(np.sum((X @ w - y) ** 2), rel=300 * float(np.finfo(dtype).eps))
+
+
+def test_sparse_data_gives_the_same_objectives():
+    rng = np.random.default_rng(0)
+    A, b, x = scipy.sparse.random_array((40, 40), density=0.1, rng=rng), rng.normal(size=40), jnp.linspace(-1, 1, 40)
+    for kind in (Quadratic, LeastSquares):
+        sparse, dense = kind(A, b), kind(A.toarray(), b)
+        for ours, theirs in zip(*(jax.jit(jax.value_and_grad(f))(x) for f in (sparse, dense)), strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
+        assert 0.99999 <= sparse.lipschitz(9.0) / dense.lipschitz(9.0) < 1.1
 
 
 def test_the_value_of_an_exact_fit_does_not_cancel():

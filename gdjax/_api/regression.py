@@ -123,7 +123,7 @@ def linear_regression(
     X = X[:, None] if X.ndim == 1 else X
     tables.check_rows("y", y, "X", X.shape[0])
     weights = None if sample_weight is None else _sample_weights(sample_weight, X.shape[0])
-    precision = tables.Precision.of(X, y, weights if isinstance(weights, jax.Array) else None)
+    precision = tables.Precision.of(X, y, weights)
     with precision.scope():
         fit = functools.partial(_fit, bool(intercept), precision)
         model = precision.give(sharding.automatic(fit, X, y, weights, constraint, penalty, options))
@@ -160,7 +160,7 @@ def _fit(
 def _coefficients(A: design.Design, w: Array, mean: Array | None, dtype: Any) -> tuple[Array, Array, Array]:
     """The weights, the intercept, and the prediction at A's shift."""
     level = jnp.zeros(w.shape[1:], w.dtype)
-    if A.means is not None:
+    if A.means is not None and mean is not None:
         level = mean - jnp.sum(per_row(A.means / A.mass * A.unit, w) * w, 0)
     return w.astype(dtype), (level - jnp.sum(per_row(A.shift, w) * w, 0)).astype(dtype), level
 

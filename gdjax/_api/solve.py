@@ -79,7 +79,7 @@ def solve(
         x0 = None if x0 is None else tables.read_dense("x0", x0)
         if x0 is not None and x0.shape != (shape := (A.shape[1], *b.shape[1:])):
             raise ValueError(f"`x0` must have shape {shape} to match `A` and `b`, but has shape {x0.shape}.")
-        precision, is_square = tables.Precision.of(A, b), A.shape[0] == A.shape[1]
+        precision, is_square = tables.Precision.of(A, b, x0), A.shape[0] == A.shape[1]
         with precision.scope():
             b, x0 = precision.put(b), precision.put(x0)
             result = precision.give(sharding.automatic(_solve_matrix, A, b, x0, preconditioner, options, like=b))

@@ -86,7 +86,7 @@ def refuse_bad_start(result: Result, **given: Any) -> None:
     if checks.is_traced(result.status) or int(result.status) != Status.BAD_START:
         return
     for name, original in given.items():
-        if original is None:
+        if original is None or checks.is_traced(original):
             continue
         data = read(name, original)
         if sparse.is_scipy(data) or sparse.is_jax(data):
@@ -112,7 +112,7 @@ def _place(index: Any, names: tuple[Any, ...] | None) -> str:
 
 def _from_array(name: str, data: Any) -> np.ndarray:
     if np.ma.isMaskedArray(data):
-        data = data.astype(np.promote_types(data.dtype, "float32")).filled(np.nan)
+        data = np.ma.filled(data.astype(np.result_type(data.dtype, 1.0)), np.nan)
     try:
         array = np.asarray(data)
     except ValueError:

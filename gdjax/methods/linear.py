@@ -25,6 +25,8 @@ from gdjax.objectives.matrix import Matrix, per_row, power_of_two
 FACTORED = 2048
 """The most columns of a sparse matrix or a function for which an n × n factor is made."""
 _FACTORED_DENSE = 8192
+SMALL = 256
+"""Up to this order, any factorisation of a dense matrix costs less than compiling a stage that may not run."""
 
 _init, _report = jax.jit(ConjugateGradients.init), jax.jit(ConjugateGradients.report)
 
@@ -67,12 +69,13 @@ def square(
         fit, norms = _least_squares(made, b, None, x0, options, result, equations.tol)
         return _judge(equations, fit, norms)
 
-    if may_factor:
+    if may_factor and (n > SMALL or not tracing.is_tracing()):
         result = once_if(_unfinished(result, limit), factored, result)
     status, residual, steps = _seen((result.status, result.residual, result.steps))
-    # With a factor, an inconsistent system stalls far from any solution. Without one it breaks down.
+    # An inconsistent system breaks down, or, if it is small or was factored, may stall far from any solution.
     far = (status == Status.STALLED) & (residual > Options().tolerances(b.dtype)[1]) & (n <= FACTORED or A.full)
-    return once_if(((status == Status.DIVERGED) | far) & (steps < limit), normal, result)
+    needed = (status == Status.DIVERGED) | (status == Status.MAX_STEPS) | far
+    return once_if(needed & (steps < limit), normal, result)
 
 
 def default_preconditioner(A: Matrix) -> Any:

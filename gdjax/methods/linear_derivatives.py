@@ -4,6 +4,7 @@ None of this is traced unless a derivative is asked for. Each rule calls the fun
 derivatives of its own.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -91,8 +92,8 @@ def _solution_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
 
     def solver(transposed: bool) -> Any:
         def solve(_: Any, right: Array) -> Array:
-            result = _resolve(fixed, jnp.where(converged, right, 0), given, transposed)
-            return jnp.where(converged & result.converged, result.x, jnp.nan)
+            dx, solved = _resolve(fixed, jnp.where(converged, right, 0), given, transposed)
+            return jnp.where(converged & solved, dx, jnp.nan)
 
         return solve
 
@@ -100,13 +101,16 @@ def _solution_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
     return x, jax.lax.custom_linear_solve(system[0].dot, right, solver(False), solver(True))
 
 
-def _resolve(A: Matrix, b: Array, given: Any, transposed: bool) -> Result:
+@functools.partial(jax.jit, static_argnums=3)
+def _resolve(A: Matrix, b: Array, given: Any, transposed: bool) -> tuple[Array, Array]:
+    matrix, options = A.T if transposed else A, linear.Options()
+    if A.full and len(b) <= linear.SMALL:
+        x = jnp.linalg.solve(matrix.dense(), b)
+        return x, tree.norm(b - matrix.dot(x)) <= options.tolerances(b.dtype)[1] * tree.norm(b)
     if given is None and not A.full:
         given = linear.default_preconditioner(A)
-    return _square(A.T if transposed else A, b, given)
-
-
-_square = jax.jit(lambda A, b, given: linear.square(A, b, None, given, linear.Options(), None))
+    result = linear.square(matrix, b, None, given, options, None)
+    return result.x, result.converged
 
 
 def _minimiser_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:

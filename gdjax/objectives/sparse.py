@@ -201,4 +201,5 @@ def _pieces(A: Any, lengths: np.ndarray, dtype: Any) -> Pieces:
         entries = np.concatenate([entries, [0]], dtype=dtype, casting="unsafe")
         return np.take(entries, source, out=np.asarray(host.empty(source.shape, dtype)), mode="clip")
 
-    return Pieces(*jax.device_put((gather(A.data, dtype), gather(A.indices, np.int32), owners)), A.shape[1])
+    arrays = jax.device_put((gather(A.data, dtype), gather(A.indices, np.int32), owners))
+    return Pieces(arrays[0], arrays[1], arrays[2], A.shape[1])
