@@ -24,7 +24,11 @@ CASES = [
     "training-Auto-rows-jit",
     "least_squares-Explicit-rows-vmap",
     "minimize-Auto-rows-jit",
+    "minimize-Explicit-both-context",
+    "solve-Explicit-rows-jit",
+    "solve_function-Explicit-rows-plain",
     "linear_regression-Auto-rows-jit",
+    "linear_regression-Explicit-both-context",
 ]
 
 
