@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gdjax._core import tree
 from gdjax._core.node import Node, static
 from gdjax.methods import preconditioners
 from gdjax.objectives.matrix import Dense, Matrix
@@ -25,7 +26,7 @@ Stencil = dict[Grid, Array]
 """For each move to a neighbour, the coefficient at every point of the grid."""
 
 _LEAST_POINTS = 2000
-_COARSEST = 128
+_COARSEST = 64
 _OVERCORRECTION = 1.85
 """A piecewise constant function has twice the energy of the smooth one that it stands for (Braess, 1995)."""
 
@@ -36,7 +37,7 @@ class Multigrid(Node):
     stencils: tuple[Stencil, ...]
     smoothers: tuple[Array, ...]
     coarsest: Array
-    """The inverse of the matrix on the last grid."""
+    """The pseudo-inverse of the matrix on the last grid."""
     grid: Grid = static()
 
     def __call__(self, r: Array) -> Array:
@@ -86,10 +87,11 @@ def multigrid(A: Diagonals, grid: Grid) -> Multigrid:
         stencil, shape = _coarsen(stencil), tuple((side + 1) // 2 for side in shape)
     eye = jnp.eye(math.prod(shape), dtype=A.dtype)
     matrix = jax.vmap(lambda e: _apply(stencil, e.reshape(shape)).reshape(-1))(eye)
-    # The shift is for a singular matrix, whose null space rounding would otherwise blow up.
-    shifted = matrix + jnp.finfo(A.dtype).eps ** 0.5 * eye * matrix
-    inverse = preconditioners.cholesky(Dense(shifted))(eye)
-    return Multigrid(tuple(stencils), tuple(smoothers), jnp.where(jnp.isfinite(inverse), inverse, 0), grid)
+    # A pseudo-inverse, since any other would blow up the rounding errors in the null space of a singular matrix.
+    scale = jnp.sqrt(preconditioners.jacobi(Dense(matrix)).factors)
+    values, vectors = jnp.linalg.eigh(jnp.nan_to_num(scale[:, None] * matrix * scale[None]))
+    root = scale[:, None] * vectors * jnp.where(values > tree.eps(values) ** 0.5, values**-0.5, 0)[None]
+    return Multigrid(tuple(stencils), tuple(smoothers), tree.matmul(root, root.T), grid)
 
 
 def _moves(grid: Grid) -> dict[int, Grid]:

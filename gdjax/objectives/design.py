@@ -160,10 +160,11 @@ def _reweighted(design: Design, weights: Any) -> Source:
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _from_device(X: Array, weights: Array | None, intercept: bool, dtype: Any) -> Design:
     values = jax.lax.stop_gradient(X).astype(dtype)
-    share = jnp.ones((len(X), 1), dtype) if weights is None else jax.lax.stop_gradient(weights).astype(dtype)[:, None]
-    low, high = jnp.min(jnp.where(share > 0, values, jnp.inf), 0), jnp.max(jnp.where(share > 0, values, -jnp.inf), 0)
+    share = jnp.ones(len(X), dtype) if weights is None else jax.lax.stop_gradient(weights).astype(dtype)
+    counted = None if weights is None else share[:, None] > 0
+    low, high = jnp.min(values, 0, where=counted, initial=jnp.inf), jnp.max(values, 0, where=counted, initial=-jnp.inf)
     # Clipping makes a constant column exactly 0.
-    shift = jnp.clip(Dense(values).tdot(share[:, 0] / jnp.sum(share)), low, high) if intercept else jnp.zeros_like(low)
+    shift = jnp.clip(Dense(values).tdot(share / jnp.sum(share)), low, high) if intercept else jnp.zeros_like(low)
     unit = power_of_two(jnp.maximum(high - shift, shift - low))
     Z = minus(X, shift) / unit[None]
     root = None if weights is None else jnp.sqrt(weights.astype(dtype))

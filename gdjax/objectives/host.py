@@ -61,7 +61,8 @@ class Borrowed(Matrix):
         if axis == 0:
             return self._join(Dense(self.body).squares(0), Dense(self.edge).squares(0)) + self.last**2
         own = jnp.roll(jnp.arange(len(self.last)) >= self.edge.shape[1], -self.skip)
-        rows = Dense(jnp.where(own[None], self.body, 0)).squares(1) + Dense(self.edge).squares(1)
+        # One row at a time, or XLA would copy the matrix to mask it.
+        rows = jax.lax.map(lambda row: jnp.sum(own * row * row), self.body) + Dense(self.edge).squares(1)
         return jnp.concatenate([rows, jnp.sum(self.last**2, keepdims=True)])
 
     def dense(self) -> Array:

@@ -56,7 +56,7 @@ class Matrix(Node):
         """(AB)ᵀ(AB) for B = `basis` or the identity. AB is made a few columns at a time, to bound memory."""
         rows, n = self.shape
         basis = jnp.eye(n, dtype=self.dtype) if basis is None else basis
-        width = max(1, self.size // (4 * rows), 2**20 // rows)
+        width = max(1, self.size // (8 * rows), 2**20 // rows)
         if width >= n:
             image = self.dot(basis)
             return tree.matmul(image.T, image)

@@ -159,6 +159,13 @@ def test_grids_take_few_steps(sides):
     assert r.steps < 30 and residual(A, r.x, b) <= 1e-10
 
 
+def test_a_singular_grid_takes_few_steps_too():
+    A, b = poisson(63, 50), np.random.default_rng(0).normal(size=3150)
+    A = A - sp.diags_array(A.sum(1))
+    r = solve(A.astype("float32"), b - b.mean())
+    assert r.steps < 50 and residual(A, r.x, b - b.mean()) < 1e-4
+
+
 def test_float32_converges_as_far_as_rounding_allows():
     A, b = poisson(30, 30), np.ones(900)
     r = solve(A.astype("float32"), b)

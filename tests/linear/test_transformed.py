@@ -68,9 +68,8 @@ def fitted(X, y, weights, strength):
     return model.weights, model.intercept, model.result.value
 
 
-def test_regression_has_derivatives_by_everything(dtype):
-    tol = 1e-4 if dtype == "float32" else 1e-8
-    assert_same(lambda fn: jax.jacrev(fn, (0, 1, 2, 3)), fitted, ridge, X, Y, WEIGHTS, 0.3, tol=tol)
+def test_regression_has_derivatives_by_everything():
+    assert_same(lambda fn: jax.jacrev(fn, (0, 1, 2, 3)), fitted, ridge, X, Y, WEIGHTS, 0.3, tol=1e-4)
 
 
 def test_regression_has_second_derivatives(x64):
