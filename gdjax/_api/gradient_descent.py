@@ -9,7 +9,7 @@ import optax
 
 from gdjax import step_sizes
 from gdjax._api import pose, stored
-from gdjax._core import checks, loop, sharding, tracing, tree
+from gdjax._core import checks, implicit, loop, sharding, tracing, tree
 from gdjax._core.problem import Objective, Problem
 from gdjax._core.result import Result, Status, warn_of_failure
 from gdjax._core.tree import PyTree
@@ -132,7 +132,10 @@ def _unpack(solver: Descent, x: PyTree, arrays: dict[str, Any]) -> State:
 
 @jax.jit
 def _report(solver: Descent, state: State, x: PyTree) -> Result:
-    return solver.report(state, x).replace(state=stored.pack(state, solver.problem.dtypes))
+    result = solver.report(state, x)
+    outputs = implicit.only_if(result.status == int(Status.COMPLETED), (result.x, result.x_last, result.value))
+    result = result.replace(**dict(zip(("x", "x_last", "value"), outputs, strict=True)))
+    return result.replace(state=stored.pack(state, solver.problem.dtypes))
 
 
 def _in_dtypes_of(x0: PyTree, f: Callable[..., Any]) -> Callable[..., Any]:

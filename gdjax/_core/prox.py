@@ -31,6 +31,10 @@ class Prox(Node):
         """h(x), for x in the set."""
         return jnp.zeros((), tree.real_dtype(x))
 
+    def slope(self, x: PyTree) -> PyTree:
+        """A subgradient of `value` at x."""
+        return jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g, 0), jax.grad(self.value)(x))
+
     def conjugate(self, v: PyTree, x: PyTree) -> Array:
         """An upper bound on sup over u of ⟨v, u⟩ − h(u), tight when v is a subgradient of h at x."""
         return jnp.array(jnp.inf, tree.real_dtype(x))

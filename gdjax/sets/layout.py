@@ -31,7 +31,7 @@ def place(
     for key, (label, child) in _children(spec).items():
         if key in parts and parts[key][0] is not None:
             yield from place(name + label, child, parts[key][0], is_item, parts[key][1])
-        elif jax.tree.leaves(child, is_leaf=lambda node: not _children(node) and is_item(node)):
+        elif jax.tree.leaves(child, is_leaf=is_item):
             has = f"has only {[key for key in parts if parts[key][0] is not None]}" if parts else "is one array"
             raise ValueError(f"`{name}{label}` names a part that x lacks: there x {has}. Mirror x's structure.")
 

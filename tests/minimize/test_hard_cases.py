@@ -1,0 +1,189 @@
+"""Small problems on which minimisers are known to report success at a wrong point."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gdjax
+from gdjax import ConvergenceWarning, Status, sets
+
+
+def q(x, units=1.0, scale=1.0, shift=0.0):
+    x = x * units
+    return scale * ((x[0] - 1) ** 2 + 10 * (x[1] - 2) ** 2) + shift
+
+
+def rosenbrock(x, units=1.0, scale=1.0, shift=0.0):
+    x = x * units
+    return scale * jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2) + shift
+
+
+def solved(result, expected, atol=0.0):
+    """Converged, with the digits that the default tolerance promises."""
+    assert result.converged
+    np.testing.assert_allclose(result.x, expected, rtol=1e-4 if result.x.dtype == "float32" else 1e-7, atol=atol)
+
+
+@pytest.mark.parametrize(
+    ("units", "scale", "shift"),
+    [
+        *[((1, 1), scale, 0.0) for scale in (1.0, 1e-12, 1e-6, 1e12)],
+        *[((1, 1), 1.0, shift) for shift in (1e8, -41.0)],
+        *[(units, 1.0, 0.0) for units in ((1e-6, 1e-6), (1e8, 1e8), (1e-4, 1e4))],
+    ],
+)
+def test_units(dtype, units, scale, shift):
+    units = np.array(units, float)
+    solved(gdjax.minimize(q, [0, 0], args=(units, scale, shift)), [1, 2] / units)
+
+
+@pytest.mark.parametrize("bound", [None, 0.5], ids=["free", "box"])
+def test_any_units_of_f_and_of_each_coordinate(dtype, bound):
+    @given(st.lists(st.floats(-6, 6), min_size=4, max_size=4), st.sampled_from([0.0, 1.0, -24.2, 1e6]))
+    def check(logs, shift):
+        units, scale = 10.0 ** np.array(logs[:2]), 10.0 ** sum(logs[2:])
+        box = bound and sets.Box(upper=np.array([bound, 9]) / units)
+        r = gdjax.minimize(rosenbrock, [-1.2, 1] / units, args=(units, scale, shift * scale), constraint=box)
+        solved(r, ([0.5, 0.25] if bound else [1, 1]) / units)
+
+    check()
+
+
+@pytest.mark.parametrize("constraint", [None, sets.NonNegative()], ids=["free", "orthant"])
+def test_units_at_large_n(dtype, constraint):
+    n = 400
+    target = np.cos(np.arange(n))
+    expected = np.maximum(target, 0) if constraint else target
+
+    def f(x, units):
+        return jnp.sum(jnp.cosh(x * units - target)) + jnp.sum(x * units - expected) ** 2 / n
+
+    @given(st.integers(0, 10**6), st.sampled_from([0.002, 0.5, 1.0]))
+    def check(seed, share):
+        rng = np.random.default_rng(seed)
+        units = 10.0 ** np.where(rng.random(n) <= share, rng.uniform(-4, 4, n), 0)
+        r = gdjax.minimize(f, np.zeros(n), args=(units,), constraint=constraint)
+        assert r.converged
+        np.testing.assert_allclose(r.x * units, expected, atol=1e-4 if dtype == "float32" else 1e-7)
+
+    check()
+
+
+def test_a_gradient_whose_square_overflows():
+    solved(gdjax.minimize(lambda x: jnp.sum(jnp.cosh(x - 1)), [60, 0]), [1, 1])
+
+
+def test_a_large_residual(dtype):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(2000, 5)), 100 * rng.normal(size=2000)
+    r = gdjax.minimize(lambda w: jnp.sum((X @ w - y) ** 2), np.zeros(5))
+    solved(r, np.linalg.lstsq(X, y)[0])
+    # From its own answer, with the least value subtracted, f is all rounding error.
+    solved(gdjax.minimize(lambda w: jnp.sum((X @ w - y) ** 2) - r.value, r.x), r.x)
+
+
+def test_poisson_regression_on_raw_features(dtype):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(500), rng.uniform(20, 80, 500), rng.uniform(1e4, 1e5, 500)])
+    y = rng.poisson(np.exp(X @ [-1, 0.02, 2e-5]))
+    w = np.linalg.lstsq(X, np.log(y + 0.5))[0]
+    for _ in range(30):
+        w += np.linalg.solve(X.T * np.exp(X @ w) @ X, X.T @ (y - np.exp(X @ w)))
+    solved(gdjax.minimize(lambda w: jnp.sum(jnp.exp(X @ w) - y * (X @ w)), np.zeros(3)), w)
+
+
+@pytest.mark.parametrize(
+    ("f", "x0", "box", "expected"),
+    [
+        (lambda x: jnp.sum(100 * x - jnp.log(x)), [1, 2], None, [0.01, 0.01]),
+        (lambda x: jnp.sum(x * jnp.log(x) + 3 * x), [0.9, 0.5], (0, 1), [np.exp(-4)] * 2),
+        (lambda x: jnp.sum(x * jnp.log(x) + 3 * x), [1e-25, 0.5], (0, 1), [np.exp(-4)] * 2),
+        (lambda x: jnp.sum(x - jnp.log(x)), [-1, 9], (0.5, 3), [1, 1]),
+        (lambda x: x[0] - 2 * x[1], [0.5, 0.5], (0, 1), [0, 1]),
+        (lambda x: x[0] - 2 * x[1], [1, 0], (0, 1), [0, 1]),
+        (lambda x: jnp.sum(x**1.5) + x[0] - 1.5 * x[1], [1, 2], (0, 9), [0, 1]),
+        (lambda x: jnp.sum(jnp.sqrt((x - 1) ** 2 + 1e-12) + (x - 5) ** 2), [1, 1], None, [4.5, 4.5]),
+    ],
+)
+def test_domains_and_bounds(f, x0, box, expected):
+    solved(gdjax.minimize(f, x0, constraint=box and sets.Box(*box)), expected)
+
+
+def test_a_start_at_the_minimiser_takes_no_step():
+    r = gdjax.minimize(q, [1, 2], args=(np.ones(2), 1.0, 0.0))
+    assert r.converged and r.steps == 0 and r.grad_evals <= 2
+
+
+@pytest.mark.parametrize("f", [lambda x: jnp.sum(x**2), lambda x: jnp.sum(x**4), lambda x: (x[0] + x[1]) ** 2])
+def test_minima_at_zero_flat_or_not_unique(dtype, f):
+    r = gdjax.minimize(f, [1.3, 2.1])
+    assert r.converged and r.value < (1e-4 if dtype == "float32" else 1e-7) ** 2
+
+
+@pytest.mark.parametrize(
+    ("f", "x0"),
+    [
+        (lambda x: jnp.sum(x - 2 * jnp.sqrt(x)), [0, 0]),
+        (jnp.linalg.norm, [0, 0]),
+        (lambda x: jnp.sum(x - jnp.log(x)), [-1, -2]),
+        (lambda x: q(x) + jnp.nan, [0, 0]),
+    ],
+)
+def test_a_bad_start_is_returned(f, x0):
+    with pytest.warns(ConvergenceWarning, match="BAD_START"):
+        r = gdjax.minimize(f, x0)
+    assert r.status == Status.BAD_START and r.x.tolist() == x0
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        jnp.sum,
+        lambda x: -jnp.sum(x**2),
+        lambda x: -jnp.sum(jnp.log(x)),
+        lambda x: jnp.sum(jnp.exp(-x)),
+        lambda x: x[0] ** 3 + x[1] ** 2,
+        lambda x: (x[0] + 1) ** 3 + (x[1] - 3) ** 2,
+        lambda x: -jnp.exp(-jnp.sum((x - 100) ** 2)),
+    ],
+    ids=["linear", "concave", "logarithm", "asymptote", "inflection at 0", "inflection", "plateau"],
+)
+def test_no_minimum_in_reach_is_never_convergence(f):
+    with pytest.warns(ConvergenceWarning):
+        r = gdjax.minimize(f, [1, 1])
+    assert not r.converged and np.all(np.isfinite(r.x)) and np.isfinite(r.value)
+
+
+@pytest.mark.parametrize("n", [2, 300])
+@pytest.mark.parametrize("constraint", [None, sets.Box(-2, 2)], ids=["free", "box"])
+def test_saddles_are_left(n, constraint):
+    f = lambda x: jnp.sum(x[:-1] ** 2) + (x[-1] ** 2 - 1) ** 2  # noqa: E731
+    r = gdjax.minimize(f, np.append(np.ones(n - 1), 0), constraint=constraint)
+    assert r.converged and r.value < 1e-10
+
+
+def test_a_saddle_on_the_boundary_is_left_and_a_corner_is_kept():
+    solved(gdjax.minimize(lambda x: -jnp.sum(x**2), [0.0], constraint=sets.Box(0, 1)), [1])
+    solved(gdjax.minimize(lambda x: x[0] * x[1], [0, 0], constraint=sets.NonNegative()), [0, 0])
+
+
+def test_each_lane_has_its_own_status():
+    r = jax.vmap(lambda a: gdjax.minimize(lambda x: a * x**2 - 2 * x, 0.0))(jnp.array([1.0, -1.0, 2.0]))
+    assert r.status.tolist() == [Status.CONVERGED, Status.DIVERGED, Status.CONVERGED]
+    np.testing.assert_allclose(r.x[::2], [1, 0.5], rtol=1e-6)
+
+
+def test_a_wrong_gradient_is_not_convergence():
+    f = jax.custom_jvp(q)
+    f.defjvp(lambda x, dx: (q(x[0]), -jax.jvp(q, x[:1], dx[:1])[1]))
+    with pytest.warns(ConvergenceWarning, match="STALLED.*correct gradient"):
+        assert gdjax.minimize(f, [0, 0]).value <= 41.001
+
+
+def test_a_jump_in_f_is_not_taken_for_rounding():
+    f = lambda x: jnp.sum((x - 3) ** 2) + 50 * (x[0] > 1)  # noqa: E731
+    with pytest.warns(ConvergenceWarning, match="STALLED"):
+        assert gdjax.minimize(f, [0, 0]).value <= 8
