@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._api import pose
-from gdjax._core import checks, curvature, flat, implicit, loop, stopping, tracing, tree
+from gdjax._core import checks, curvature, flat, implicit, loop, sharding, stopping, tracing, tree
 from gdjax._core.problem import Problem
 from gdjax._core.result import History, Result, Status, warn_of_failure
 from gdjax._core.tree import PyTree
@@ -64,7 +64,7 @@ def minimize(
         convex: a promise that f is convex. With a bounded set or `distance`, it makes `Result.gap` finite.
         distance: a bound on ‖x0 − x*‖.
         history: record every step (True) or every so many steps (a number) in `Result.history`.
-        progress: show a progress bar, in a plain call.
+        progress: show a progress bar.
 
     Returns:
         A `Result`. Its `x`, `value` and `aux` can be differentiated with respect to anything that f, the set or
@@ -76,11 +76,15 @@ def minimize(
     """
     x0 = checks.point("x0", x0)
     x = flat.promote(x0)
-    options = {"constraint": constraint, "penalty": penalty, "convex": convex, "distance": distance}
-    problem = pose.pose(f, x0, x, args=args, has_aux=has_aux, order=1, **options)  # type: ignore[arg-type]
-    result = run(problem, x, method=method, tol=tol, max_steps=max_steps, history=history, progress=progress)
-    if has_aux:
-        result = result.replace(aux=_aux(problem, result.x, x))
+    problem = pose.pose(
+        f, x0, x, args=args, has_aux=has_aux, constraint=constraint, penalty=penalty, convex=convex, distance=distance, order=1
+    )
+
+    def solve(problem: Problem, x: PyTree) -> Result:
+        result = run(problem, x, method=method, tol=tol, max_steps=max_steps, history=history, progress=progress)
+        return result.replace(aux=_aux(problem, result.x, x)) if has_aux else result
+
+    result = sharding.automatic(solve, problem, x, like=x)
     warn_of_failure(result, _ADVICE)
     return result
 

@@ -135,15 +135,16 @@ class Dense:
 
         least = float(jnp.finfo(right.dtype).eps)
         tolerated = 32 * n**0.5 * self.error
-        unfactored = (jnp.asarray(least / 4, right.dtype), jnp.full_like(matrix, jnp.nan))
+        unfactored = (jnp.asarray(least / 2, right.dtype), jnp.full_like(matrix, jnp.nan))
         shift, factor = jax.lax.while_loop(lambda c: ~(c[1][-1, -1] > 0) & (c[0] < 4 * n), shifted, unfactored)
-        inverse = jax.scipy.linalg.cho_solve((factor, True), identity)
+        # Multiplying by the inverse would lose the accuracy that substitution keeps.
+        both = jax.scipy.linalg.cho_solve((factor, True), jnp.column_stack([identity, balance * right]))
+        inverse, x = both[:, :n], balance * both[:, n]
 
         # Inverse iteration, from the column that holds most of the lowest eigenvector.
         escape = inverse[jnp.argmax(jnp.diagonal(inverse))]
         escape = jax.lax.fori_loop(0, 8 * (shift > tolerated), lambda _, v: _unit(tree.matmul(inverse, v)), escape)
         inverse = balance[:, None] * inverse * balance
-        x = tree.matmul(inverse, right)
         return Solution(x, tree.all_finite(x), shift > 8 * tolerated, _unit(balance * escape), jnp.int32(0), inverse)
 
 
@@ -228,7 +229,7 @@ class Krylov:
         last, products = newton, newton.products
         if not self.convex:
             # By symmetry the gradient can be blind to the way down from a saddle. A random vector is not.
-            suspect = (newton.bend > 0) & (tree.norm(x) <= jnp.sqrt(tol) * length)
+            suspect = (newton.bend > 0) & (tree.dot(x, right) <= jnp.maximum(tol**2, 1e-3) * length**2)
             random = _unit((face or (lambda v: v))(_scatter(right, -1)) * jnp.sqrt(weights))
             most = suspect * jnp.clip(self.effort // 16, 8, 100)
             check = run(random, most, lambda c: c.square <= 0.01 / right.size)

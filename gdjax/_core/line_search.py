@@ -60,13 +60,11 @@ class Search(NamedTuple):
     low: Array
     high: Array
     trials: Array
-    rise: Array
-    """The least rise in value seen. If the search fails, that was rounding error."""
 
     @classmethod
     def begin(cls, like: Array) -> "Search":
         zero = jnp.zeros_like(like)
-        return cls(zero + 1, zero, zero + jnp.inf, zero, zero + jnp.inf)
+        return cls(zero + 1, zero, zero + jnp.inf, zero)
 
 
 class Outcome(NamedTuple):
@@ -87,7 +85,7 @@ def judge(line: Line, search: Search, rise: Array, bend: Array, noise: Array, mo
         moved: whether the trial differs from x.
         grow: whether a step that leaves the slope as steep as it was should be made longer.
     """
-    t, low, high, trials, _ = search
+    t, low, high, trials = search
     finite = jnp.isfinite(rise) & jnp.isfinite(bend)
     change = jnp.where(abs(rise) <= noise, t * (line.slope + bend / 2), rise)
     lower = finite & (change <= line.allowance + _DECREASE * t * line.slope)
@@ -102,10 +100,9 @@ def judge(line: Line, search: Search, rise: Array, bend: Array, noise: Array, mo
     between = jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), (low + high) / 2)
     following = jnp.where(low == 0, shorter, jnp.where(high == jnp.inf, longer, between))
 
-    # Out of trials or of room, fall back on the longest step that descended.
+    # Out of trials or of room, fall back on the longest step that descended, if the values agree that it did.
     spent = (trials >= _MOST_TRIALS) | (following <= low) | (following >= high)
-    done = lower & ~short
+    done = lower & ~short & ((t != search.low) | (rise < 0))
     failed = ~done & ((t == search.low) | (spent & (low == 0))) | (~moved & (done | (high < jnp.inf)))
-    least_rise = jnp.where(rise > 0, jnp.minimum(search.rise, rise), search.rise)
-    search = Search(jnp.where(spent, low, following), low, high, trials + 1, least_rise)
+    search = Search(jnp.where(spent, low, following), low, high, trials + 1)
     return Outcome(done & moved, failed, change, search)

@@ -31,11 +31,17 @@ def step(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: Array
     if not problem.free:
         return _proximal(problem, point, curvature, sizes, tol)
     unit = jax.lax.rsqrt(curvature.diagonal)
-    solution = curvature.solve(unit, None, -unit * point.grad, Aim(tree.norm(point.x / unit), tol))
+    solution = curvature.solve(unit, None, -unit * point.grad, _aim(problem, point, unit, sizes, tol))
     line = Line.along(point, unit * solution.x)
     inverse = None if solution.inverse is None else unit[:, None] * solution.inverse * unit
     solution = solution._replace(escape=unit * solution.escape, inverse=inverse)
     return Newton(line, -line.slope, abs(line.direction), abs(line.slope), unit * unit, solution)
+
+
+def _aim(problem: Problem, point: Point, unit: Array, sizes: Array, tol: Array) -> Aim:
+    """Steps are compared with the length of x, which near 0 borrows from the way so far and from the value."""
+    root = problem.eps**0.5
+    return Aim(tree.norm((abs(point.x) + root * sizes) / unit) + root * jnp.sqrt(abs(point.value)), tol)
 
 
 def safe_steps(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: Array) -> Array:
@@ -71,7 +77,7 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
     x, term = point.x, problem.term
     short = safe_steps(problem, point, curvature, sizes)
     unit = jnp.sqrt(short)
-    length, rounding = tree.norm(x / unit), 4 * problem.eps * tree.norm(abs(x / unit) + abs(unit * point.grad))
+    aim, rounding = _aim(problem, point, unit, sizes, tol), 4 * problem.eps * tree.norm(abs(x / unit) + abs(unit * point.grad))
 
     def hessian(v: Array) -> Array:
         return unit * curvature.product(unit * v)
@@ -84,13 +90,17 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
 
     def improve(model: _Model) -> _Model:
         move, grad = model.move, model.grad
-        jacobian, _ = linearize(backward, x + unit * move - unit * grad, sizes, problem.eps)
+        z = x + unit * move - unit * grad
+        jacobian, _ = linearize(backward, z, sizes, problem.eps)
 
         def face(v: Array) -> Array:
             return jacobian(unit * v) / unit
 
         r = residual(move, grad)
-        solution = curvature.solve(unit, face, face(hessian(r) - r), Aim(length, tol))
+        # On the face, r is the gradient of f + h. Computed as that, it is free of the rounding of x.
+        along, precise = face(r), face(grad + unit * term.slope(backward(z)))
+        along = jnp.where(tree.norm(precise - along) <= rounding, precise, along)
+        solution = curvature.solve(unit, face, face(hessian(r)) - along, aim)
         delta = face(solution.x) - r
         change = hessian(delta)
 
@@ -103,7 +113,7 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
             falling = arrived | (tree.dot(left, delta - change) < 0)
             return jnp.where(falling, t, low), jnp.where(falling, high, t), trials + 1, arrived
 
-        one = jnp.ones_like(length)
+        one = jnp.ones_like(rounding)
         start = (one * problem.eps**1.5, one, jnp.int32(0), jnp.array(False))
         _, t, _, arrived = jax.lax.while_loop(lambda c: c[0] < 0.999 * c[1], bisect, start)
         first = solution._replace(x=delta, escape=face(solution.escape), inverse=None)

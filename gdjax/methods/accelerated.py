@@ -23,7 +23,7 @@ class _Memory(NamedTuple):
 
 
 class Accelerated(Method):
-    """Accelerated proximal gradient, for convex f. It measures curvature only where it comes to rest.
+    """Accelerated proximal gradient, for convex f. It seldom measures curvature.
 
     From y, it steps z⁺ = prox(z − (α/θ)∇f(y)) and x = y + θ(z⁺ − z), then y⁺ = x + θ⁺(z⁺ − x), with
     θ⁺² = (1 − θ⁺)θ² (Auslender and Teboulle, 2006). α follows the local curvature, and momentum restarts when a

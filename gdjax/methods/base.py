@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -38,7 +37,7 @@ class Method(Node):
     monotone: ClassVar[bool] = True
     """Whether every step descends, to a point that meets the Wolfe conditions."""
     buys_curvature: ClassVar[bool] = True
-    """Whether Newton steps are taken on the way, and not only to check a point where it comes to rest."""
+    """Whether it takes Newton steps as often as they pay, and not just once in a long while."""
 
     def init(self, point: Point, step_size: Array) -> Any:
         """Its memory at the start, where the first line is a gradient step of this size."""
@@ -57,9 +56,3 @@ def first_step_size(point: Point) -> Array:
     """One that moves x by half its own size, or by a half from 0."""
     length, steepness = tree.max_abs(point.x), tree.max_abs(point.grad)
     return jnp.where(length > 0, length, 1) / jnp.where(steepness > 0, 2 * steepness, 1)
-
-
-def penalty_slope(problem: Problem, x: Array) -> Array:
-    """A subgradient of the penalty, for methods that treat it as part of f."""
-    slope = jax.grad(problem.term.value)(x)
-    return jnp.where(jnp.isfinite(slope), slope, 0)

@@ -9,6 +9,7 @@ from gdjax._core import tree
 from gdjax._core.line_search import Line
 from gdjax._core.newton import Newton
 from gdjax._core.problem import Point, Problem
+from gdjax._core.stopping import may_have_kinks
 from gdjax.methods.base import Method, Move
 
 
@@ -23,7 +24,8 @@ class BFGS(Method):
     """Quasi-Newton steps with a dense n × n matrix. The best choice for small n, with or without kinks.
 
     Each move s, with change of gradient y, updates H ← (I − syᵀ/sᵀy) H (I − ysᵀ/sᵀy) + ssᵀ/sᵀy, and the next
-    direction is −H∇f (Nocedal and Wright, Numerical Optimization, chapter 6). It takes no constraint or penalty.
+    direction is −H∇f (Nocedal and Wright, Numerical Optimization, chapter 6). H is scaled up first if the
+    move shows it to be too small (Oren and Luenberger, 1974). It takes no constraint or penalty.
     """
 
     def init(self, point: Point, step_size: Array) -> _Memory:
@@ -34,10 +36,13 @@ class BFGS(Method):
         u = tree.matmul(H, y)
         sy, yu = tree.dot(s, y), tree.dot(y, u)
         valid = move.accepted & (sy > 0) & (yu > 0) & jnp.isfinite(yu / sy)
-        scale = jnp.where(valid & memory.guessed, sy / yu, 1)
+        # H learns to shrink by itself, and is slow to grow. Across a kink, the first move says nothing of its size.
+        growth = jnp.clip(-move.t * tree.dot(s, point.grad - y) / sy, 1, 1e3)
+        scale = jnp.where(valid, jnp.where(memory.guessed & (not may_have_kinks(problem)), sy / yu, growth), 1)
         v = jnp.where(valid, s / sy, 0)
         w = jnp.where(valid, (1 + scale * yu / sy) / 2 * s - scale * u, 0)
         H = scale * H + (jnp.outer(v, w) + jnp.outer(w, v))
+        H = jnp.where(jnp.eye(len(H), dtype=bool), H * (1 + 4 * jnp.finfo(H.dtype).eps), H)  # against rounding to indefinite
         return _Memory(H, memory.guessed & ~valid), Line.along(point, -tree.matmul(H, point.grad))
 
     def absorb(self, memory: _Memory, newton: Newton, use: Array) -> _Memory:

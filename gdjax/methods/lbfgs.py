@@ -37,7 +37,7 @@ class LBFGS(Method):
     (Byrd, Nocedal and Schnabel, 1994). It takes no constraint or penalty.
     """
 
-    pairs: int = static(default=8)
+    pairs: int = static(default=6)
     """How many moves it remembers. Each takes two copies of x."""
 
     def __post_init__(self) -> None:

@@ -20,6 +20,8 @@ from gdjax.methods.base import Method, Move, first_step_size
 _RESTING, _STUCK, _DUE = -2, -3, -4
 """Statuses that ask for the curvature: the next step is tiny, no step can be found, or it is time."""
 _PATIENCE = 24
+_TINY = 32
+"""Up to this n the curvature is measured at the start too, so that not even the first step depends on units."""
 
 
 class Review(NamedTuple):
@@ -48,7 +50,7 @@ class State(NamedTuple):
     best: Point | None
     """Kept for methods that may step uphill."""
     noise: Array
-    """Rounding error in values that a failed search revealed."""
+    """Rounding error in values that a line search revealed."""
     line: Line
     search: Search
     on_newton: Array
@@ -93,13 +95,13 @@ class Minimizer(Node):
             on_newton=no,
             trusted=no,
             memory=self.method.init(point, step_size),
-            review=Review(point.value, zero + jnp.inf, count, period, period, zero, zero - 1, count),
+            review=Review(point.value, zero + jnp.inf, count, period, period * (x0.size > _TINY or not self.method.buys_curvature), zero, zero - 1, count),
         )
 
     def _period(self, n: int) -> int:
         """The number of steps that cost about as much as a measurement of the curvature."""
         if not self.method.buys_curvature:
-            return 2**30
+            return 200 + n
         if n > curvature.DENSE:
             return 100
         return 5 + n // 8 if self.problem.free else 20 + n // 2
@@ -108,7 +110,9 @@ class Minimizer(Node):
         first = state.step
 
         def cycle(state: State) -> State:
-            state = loop.until(self._trial, state, count - (state.step - first))
+            state = loop.until(self._trial, state, jnp.minimum(count - (state.step - first), state.review.due - state.step))
+            due = (state.status == RUNNING) & (state.step >= state.review.due)
+            state = state._replace(status=jnp.where(due, _DUE, state.status))
             # This runs at most once. Unlike `cond`, it is skipped under `vmap` when no lane needs it.
             return jax.lax.while_loop(lambda s: s.status < RUNNING, self._review, state)
 
@@ -146,9 +150,11 @@ class Minimizer(Node):
             (step >= self.max_steps, Status.MAX_STEPS),
             (outcome.failed | (accepted & ~(proposal.slope < 0)), _STUCK),
             (accepted & resting, _RESTING),
-            (accepted & (step >= state.review.due), _DUE),
         ]
-        revealed = jnp.where(outcome.failed & (outcome.search.rise < jnp.inf), 4 * outcome.search.rise, state.noise)
+        # A small rise that the slopes at both ends are far from explaining is rounding error. A large one is a jump.
+        unexplained = (state.search.trials > 0) & (rise > 8 * t * (abs(line.slope) + abs(bend)))
+        rounded = unexplained & (rise < problem.eps**0.5 * (abs(old.value) + abs(state.start.value)))
+        revealed = jnp.maximum(state.noise, jnp.where(rounded, 4 * rise, 0))
         best = state.best and tree.where(point.value < state.best.value, point, state.best)
         return state._replace(
             step=step,
@@ -160,17 +166,20 @@ class Minimizer(Node):
             line=tree.where(accepted, proposal, line),
             search=tree.where(accepted, Search.begin(t), outcome.search),
             on_newton=state.on_newton & ~accepted,
-            trusted=jnp.where(state.on_newton, accepted & (t >= 0.1), state.trusted),
+            trusted=jnp.where(state.on_newton, accepted & (state.search.trials <= 1), state.trusted),
             memory=memory,
         )
 
     def _review(self, state: State) -> State:
         """Measure the curvature, judge the point, and set out along the Newton step."""
-        problem, point, last = self.problem, state.point, state.review
-        noise, due = self._noise(state), state.status == _DUE
+        problem, last, noise, due = self.problem, state.review, self._noise(state), state.status == _DUE
+        point = state.point
+        if state.best is not None:
+            point = tree.where(state.best.value < point.value - noise, state.best, point)
         effort = jnp.minimum(100 + state.evals + last.products, 10 * point.x.size)
         found = stopping.examine(problem, point, state.start, noise, self.tol, effort, ~due)
-        newton = found.newton
+        # A start may sit on a sharp bend that one real step would leave behind.
+        newton, close = found.newton, found.close & (state.evals > 1)
 
         kinked = stopping.may_have_kinks(problem) & ~state.trusted
         gain = last.value - point.value
@@ -178,25 +187,26 @@ class Minimizer(Node):
         progress = ((gain > noise) & ~crawling) | (newton.decrement < last.decrement / 4)
         idle = jnp.where(progress, 0, last.idle + jnp.where(due & ~crawling & ~found.faint, 1, 4))
         endings = [
-            (found.close & jnp.all(newton.line.direction == 0), Status.CONVERGED),
+            (close & jnp.all(newton.line.direction == 0), Status.CONVERGED),
             (found.faint & ~progress & (newton.decrement <= 16 * last.decrement), Status.CONVERGED),
             (found.plateau | (idle >= _PATIENCE), Status.STALLED),
         ]
 
         # Away from a minimum the Hessian may be indefinite, and then the method's own line is the better one.
         descends = (newton.line.slope <= 0) & tree.all_finite(newton.line) & jnp.any(newton.line.direction != 0)
-        on_newton = descends & ~(due & newton.solution.saddle & problem.free & ~found.escaped)
-        otherwise = tree.where(due, state.line, Line.downhill(problem, point, newton.steps))
-        use = (~kinked & (on_newton | ~due)) | (idle == _PATIENCE // 2)
+        on_newton = descends & ~(due & newton.solution.saddle & problem.free & ~found.escaped & (state.step > 0))
+        otherwise = tree.where(due & self.method.monotone, state.line, Line.downhill(problem, point, newton.steps))
+        use = (~kinked & (on_newton | ~due)) | ((last.idle < _PATIENCE // 2) & (idle >= _PATIENCE // 2))
         period = jnp.where(kinked, jnp.minimum(last.period, 2**28) * 2, self._period(point.x.size))
-        claim = jnp.where(found.close, jnp.where(found.exact, jnp.inf, 0.4 * newton.decrement), -1)
+        claim = jnp.where(close, jnp.where(found.exact, jnp.inf, 0.4 * newton.decrement), -1)
         decrement = jnp.where(gain > noise, newton.decrement, jnp.fmin(newton.decrement, last.decrement))
         products = last.products + found.products
         value = jnp.minimum(point.value, last.value)
         return state._replace(
             status=_first(endings),
+            point=point,
             line=tree.where(on_newton, newton.line, otherwise),
-            search=Search.begin(noise),
+            search=Search.begin(noise)._replace(t=jnp.where(on_newton & problem.free & ~close & ~found.escaped, _first_try(newton.line, point, state.start), 1)),
             on_newton=on_newton,
             memory=self.method.absorb(state.memory, newton, use),
             review=Review(value, decrement, idle, period, state.step + period, newton.bend, claim, products),
@@ -208,6 +218,12 @@ class Minimizer(Node):
             return state.point
         higher = (state.status != int(Status.CONVERGED)) & (state.point.value > state.best.value)
         return tree.where(higher, state.best, state.point)
+
+
+def _first_try(line: Line, point: Point, start: Point) -> Array:
+    """The share of a Newton step that at most doubles any entry. Where f saturates, a leap may never come back."""
+    own = abs(point.x) + abs(start.x)
+    return 1 / jnp.max(jnp.where(own > 0, abs(line.direction) / (own + 1e-6 * jnp.max(own)), 0), initial=1)
 
 
 def _first(endings: list[tuple[Any, Any]]) -> Array:

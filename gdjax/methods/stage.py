@@ -10,7 +10,7 @@ from gdjax._core.problem import Objective, Point, Problem
 from gdjax._core.prox import Free
 from gdjax._core.result import RUNNING, History, Result, Status
 from gdjax._core.tree import PyTree
-from gdjax.methods.base import Method, penalty_slope
+from gdjax.methods.base import Method
 from gdjax.methods.minimizer import Minimizer, State
 
 
@@ -23,7 +23,7 @@ class _Unfolded(Objective):
     def evaluate(self, x: Array) -> Point:
         inside, pull_back = jax.vjp(self.problem.term.project, x)
         point, distance = self.problem.evaluate(inside), tree.norm(x - inside)
-        grad = pull_back(point.grad + penalty_slope(self.problem, inside))[0]
+        grad = pull_back(point.grad + self.problem.term.slope(inside))[0]
         outwards = (x - inside) / jnp.where(distance > 0, distance, 1)
         return Point(x, self.problem.total(point) + self.c * distance, grad + self.c * outwards)
 

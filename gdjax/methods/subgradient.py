@@ -8,7 +8,7 @@ from jax import Array
 from gdjax._core import tree
 from gdjax._core.line_search import Line
 from gdjax._core.problem import Point, Problem
-from gdjax.methods.base import Method, Move, penalty_slope
+from gdjax.methods.base import Method, Move
 
 
 class _Memory(NamedTuple):
@@ -50,7 +50,7 @@ class Subgradient(Method):
         delta *= jnp.where(reached, 1.5, jnp.where(lost, 0.5, 1))
         base = tree.where(lost, best, point)
 
-        g = base.grad + penalty_slope(problem, base.x)
+        g = base.grad + problem.term.slope(base.x)
         overlap = jnp.minimum(tree.dot(previous, g), 0)
         d = jnp.where(lost | (overlap == 0), g, g - overlap / tree.dot(previous, previous) * previous)
         d = jnp.where(tree.norm(d) > 1e-3 * tree.norm(g), d, g)
