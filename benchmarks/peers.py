@@ -27,7 +27,9 @@ def ours(f, **options):
 def from_optimistix(kind, f):
     def solve(x0, data, tol):
         run = optimistix.least_squares if kind is optimistix.LevenbergMarquardt else optimistix.minimise
-        solution = run(lambda x, data: f(x, *data), kind(rtol=tol, atol=tol), x0, data, max_steps=MAX_STEPS, throw=False)
+        solution = run(
+            lambda x, data: f(x, *data), kind(rtol=tol, atol=tol), x0, data, max_steps=MAX_STEPS, throw=False
+        )
         return solution.value, solution.stats["num_steps"]
 
     return jax.jit(solve)
@@ -74,7 +76,9 @@ def from_scipy(f, method="L-BFGS-B", bounds=None):
             extra["bounds"] = bounds and scipy.optimize.Bounds(*(np.broadcast_to(b, x0.shape) for b in bounds))
         elif method == "trust-exact":
             extra["hess"] = lambda x: np.asarray(hessian(x.astype(x0.dtype), *data), float)
-        r = scipy.optimize.minimize(evaluate, np.asarray(x0), jac=True, method=method, tol=tol, options=options, **extra)
+        r = scipy.optimize.minimize(
+            evaluate, np.asarray(x0), jac=True, method=method, tol=tol, options=options, **extra
+        )
         return r.x, r.nfev
 
     return solve

@@ -15,7 +15,9 @@ X, y = diabetes.data, diabetes.target
 print("1. A line: write the loss, and minimise it")
 bmi = X[:, diabetes.feature_names.index("bmi")]
 line = gdjax.minimize(lambda p: jnp.mean((p["slope"] * bmi + p["intercept"] - y) ** 2), {"slope": 0, "intercept": 0})
-print(f"   gdjax:       progression = {line.x['slope']:.3f} × BMI {line.x['intercept']:+.2f}, converged: {line.converged}")
+print(
+    f"   gdjax:       progression = {line.x['slope']:.3f} × BMI {line.x['intercept']:+.2f}, converged: {line.converged}"
+)
 print("   np.polyfit:  progression = {:.3f} × BMI {:+.2f}".format(*np.polyfit(bmi, y, 1)))
 
 print("\n2. Regression with ‖w‖ ≤ B, by the textbook's projected gradient descent")
@@ -35,7 +37,9 @@ for output in ("average", "weighted"):
 print("\n3. The same in one call, on the raw table, with a free intercept")
 model = gdjax.linear_regression(X, y, constraint=sets.L2Ball(5.0))
 error = np.sqrt(np.mean((model.predict(X) - y) ** 2))
-print(f"   ‖w‖ = {np.linalg.norm(model.weights):.3f}, intercept {model.intercept:.1f}, root mean squared error {error:.1f}")
+print(
+    f"   ‖w‖ = {np.linalg.norm(model.weights):.3f}, intercept {model.intercept:.1f}, root mean squared error {error:.1f}"
+)
 
 print("\n4. Ax = b")
 A, b = np.array([[4.0, 1.0], [1.0, 3.0]]), np.array([1.0, 2.0])

@@ -144,7 +144,9 @@ def test_descent_differentiates_through_its_steps(dtype, steps):
 
     expected = jax.grad(closed_form, (0, 1, 2))(0.125, 1.0, 3.0)
     for jacobian in (jax.jacrev, jax.jacfwd):
-        np.testing.assert_allclose(jacobian(mean, (0, 1, 2))(0.125, 1.0, 3.0), expected, rtol=1000 * np.finfo(dtype).eps)
+        np.testing.assert_allclose(
+            jacobian(mean, (0, 1, 2))(0.125, 1.0, 3.0), expected, rtol=1000 * np.finfo(dtype).eps
+        )
 
 
 def test_a_searched_step_size_is_a_constant():

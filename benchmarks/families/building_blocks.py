@@ -13,21 +13,24 @@ from benchmarks import datasets, harness, peers, problems
 
 TIMES = np.linspace(0, 4, 30)
 CURVES = {
-    "decay": (lambda p: p[0] * jnp.exp(-p[1] * TIMES) + p[2], [1, 1, 0], [(1, 3), (0.5, 2), (-1, 1)]),
-    "peak": (lambda p: p[0] * jnp.exp(-(((TIMES - p[1]) / p[2]) ** 2)), [1, 2, 1], [(1, 3), (1.5, 2.5), (0.5, 1.5)]),
-    "saturation": (lambda p: p[0] * TIMES / (p[1] + TIMES), [1, 1], [(1, 3), (0.3, 2)]),
-    "growth": (lambda p: p[0] / (1 + jnp.exp(p[1] * (p[2] - TIMES))), [1, 1, 2], [(1, 3), (1.5, 3), (1.5, 2.5)]),
+    "decay": (lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], [1, 1, 0], [(1, 3), (0.5, 2), (-1, 1)]),
+    "peak": (lambda p, t: p[0] * jnp.exp(-(((t - p[1]) / p[2]) ** 2)), [1, 2, 1], [(1, 3), (1.5, 2.5), (0.5, 1.5)]),
+    "saturation": (lambda p, t: p[0] * t / (p[1] + t), [1, 1], [(1, 3), (0.3, 2)]),
+    "growth": (lambda p, t: p[0] / (1 + jnp.exp(p[1] * (p[2] - t))), [1, 1, 2], [(1, 3), (1.5, 3), (1.5, 2.5)]),
 }
 
 
 def row(table, name, entries, *cells):
     ours = entries.pop("gdjax")
     peer, theirs = min(entries.items(), key=lambda item: item[1].seconds)
-    table.row(name, *cells, 1e3 * ours.seconds, theirs.tol and peer, 1e3 * theirs.seconds, ratio=theirs.seconds / ours.seconds)
+    table.row(
+        name, *cells, 1e3 * ours.seconds, theirs.tol and peer, 1e3 * theirs.seconds, ratio=theirs.seconds / ours.seconds
+    )
 
 
 def fit_curves(table, name, dtype):
-    model, start, ranges = CURVES[name]
+    curve, start, ranges = CURVES[name]
+    model = functools.partial(curve, t=TIMES.copy())
     rng = np.random.default_rng(0)
     truth = rng.uniform(*np.transpose(ranges), size=(10_000, len(start)))
 
@@ -97,7 +100,11 @@ def hypergradient(table, name, problem):
 
 
 def path(table, name, problem, largest):
-    f, (x0, data), radii = problem.f, jax.tree.map(jnp.asarray, (problem.x0, problem.data)), jnp.linspace(0, largest, 50)
+    f, (x0, data), radii = (
+        problem.f,
+        jax.tree.map(jnp.asarray, (problem.x0, problem.data)),
+        jnp.linspace(0, largest, 50),
+    )
 
     def over_radii(solver):
         return functools.partial(jax.jit(jax.vmap(solver, (0, None, None))), radii, data)
@@ -145,5 +152,10 @@ def run(options):
             else:
                 path(table, "diabetes", problems.regression(None, "diabetes"), 2.0)
             X, y = problems.correlated(*((300, 1000) if options.confirm else (500, 100)), 4)
-            path(table, "synthetic", problems.Problem(problems.squares, np.zeros(X.shape[1]), (datasets.standardised(X), y)), 3.0)
+            path(
+                table,
+                "synthetic",
+                problems.Problem(problems.squares, np.zeros(X.shape[1]), (datasets.standardised(X), y)),
+                3.0,
+            )
             table.summary("at least 5")

@@ -51,10 +51,19 @@ def run(options):
         problems = {
             "least squares, orthant, 1,000 × 300": (lambda: least_squares(1000, 300, 0, ORTHANT), "float64"),
             "least squares, simplex, 1,000 × 500": (lambda: least_squares(1000, 500, 1, SIMPLEX), "float64"),
-            "logistic, l1 ball, 500 × 5,000": (lambda: synthetic_classifier(500, 5000, 2, 0.0, ("l1 ball", 3.0)), "float64"),
+            "logistic, l1 ball, 500 × 5,000": (
+                lambda: synthetic_classifier(500, 5000, 2, 0.0, ("l1 ball", 3.0)),
+                "float64",
+            ),
             "obstacle, 80²": (lambda: obstacle(80), "float64"),
-            "breast cancer, l2 ball": (lambda: classifier(None, "breast_cancer", True, 0.0, ("l2 ball", 5.0)), "float64"),
-            "breast cancer, raw, box": (lambda: classifier(None, "breast_cancer", False, 0.0, ("box", -1.0, 1.0)), "float64"),
+            "breast cancer, l2 ball": (
+                lambda: classifier(None, "breast_cancer", True, 0.0, ("l2 ball", 5.0)),
+                "float64",
+            ),
+            "breast cancer, raw, box": (
+                lambda: classifier(None, "breast_cancer", False, 0.0, ("box", -1.0, 1.0)),
+                "float64",
+            ),
         }
         public = {
             "portfolio, Nikkei": (lambda: portfolio(folder, 5), "float64"),

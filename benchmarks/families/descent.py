@@ -62,7 +62,7 @@ def with_jaxopt(f, steps, size, x, data):
 
 
 def with_optimistix(f, steps, size, x, data):
-    solver = optimistix.GradientDescent(size, rtol=-1.0, atol=-1.0)
+    solver = optimistix.GradientDescent(size, rtol=0.0, atol=0.0)
     return optimistix.minimise(lambda x, data: f(x, *data), solver, x, data, max_steps=steps, throw=False).value
 
 
@@ -73,7 +73,9 @@ def normal(rng, *shape):
 def time_loops(loops, steps, size, x, data):
     """Microseconds a step. The loop named "plain" runs without an outer `jit`."""
     bound = {name: functools.partial(loop, steps, size) for name, loop in loops.items()}
-    calls = {name: functools.partial(loop if name == "plain" else jax.jit(loop), x, data) for name, loop in bound.items()}
+    calls = {
+        name: functools.partial(loop if name == "plain" else jax.jit(loop), x, data) for name, loop in bound.items()
+    }
     results = {name: call() for name, call in calls.items()}
     np.testing.assert_allclose(results["gdjax"], results["scan"], atol=1e-3 * float(abs(results["scan"]).max()))
     return {name: 1e6 * seconds / steps for name, seconds in harness.best_times(calls, budget=1.0).items()}
@@ -90,7 +92,9 @@ def any_function(rng, confirm):
     cases += [(f"separable, {n}", bowl, n, (normal(rng, n),)) for n in ((5, 10**6) if confirm else (2, 10**5))]
     for name, f, n, data in cases:
         steps = int(np.clip(10 ** round(np.log10(2e8 / (data[0].size + 1000))), 200, 10**4))
-        times = time_loops({k: functools.partial(loop, f) for k, loop in loops.items()}, steps, 0.01, jnp.zeros(n), data)
+        times = time_loops(
+            {k: functools.partial(loop, f) for k, loop in loops.items()}, steps, 0.01, jnp.zeros(n), data
+        )
         table.row(name, *times.values(), ratio=times["scan"] / times["gdjax"])
     table.summary("at least 0.91 against the scan where a step takes 10 µs or more, and 0.67 below that")
 
@@ -107,7 +111,9 @@ def structured(title, target, objective, formula, cases):
 
 def overheads(rng):
     def descend(f, *args):
-        return gdjax.gradient_descent(f, jnp.zeros(args[0].shape[1] if args else 100), steps=1, step_size=0.1, args=args)
+        return gdjax.gradient_descent(
+            f, jnp.zeros(args[0].shape[1] if args else 100), steps=1, step_size=0.1, args=args
+        )
 
     def capture(X, y):
         return descend(lambda w: deviations(w, X, y))

@@ -19,7 +19,10 @@ def run(options):
         "softmax, digits": problems.classifier(None, "digits"),
     }
     first(peers.ours(problems.rosenbrock), jnp.zeros(3), ())  # loads the compiler and LAPACK
-    for box, target in ((None, "at least 1, against an optax.lbfgs loop"), ((-1, 1), "at least 2, against jaxopt's LBFGSB")):
+    for box, target in (
+        (None, "at least 1, against an optax.lbfgs loop"),
+        ((-1, 1), "at least 2, against jaxopt's LBFGSB"),
+    ):
         table = harness.Table("First call" + ", in a box" * bool(box), "problem", "jit s", "plain call s", "peer s")
         for name, problem in cases.items():
             x0, data = jax.tree.map(jnp.asarray, (problem.x0, problem.data))

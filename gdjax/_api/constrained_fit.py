@@ -74,7 +74,7 @@ def _fit_traced(problem: Problem, w: Array, options: linear.Options) -> Result:
     model, rough = _model(fixed.objective, factor, None, w)
     blank = tree.zeros_like(jax.eval_shape(round_from, model, w))
     result = jax.lax.while_loop(unfinished, one_round, (jnp.int32(0), model, blank))[2]
-    return minimize._differentiable(problem, _finish(fixed, result), w)
+    return minimize.differentiable(problem, _finish(fixed, result), w)
 
 
 def _minimize(problem: Problem, w: Array, options: linear.Options) -> Result:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._api import pose
-from gdjax._core import checks, curvature, flat, implicit, loop, sharding, stopping, tracing, tree
+from gdjax._core import checks, curvature, flat, implicit, lanes, loop, sharding, stopping, tracing, tree
 from gdjax._core.problem import Problem
 from gdjax._core.result import History, Result, Status, warn_of_failure
 from gdjax._core.tree import PyTree
@@ -77,7 +77,16 @@ def minimize(
     x0 = checks.point("x0", x0)
     x = flat.promote(x0)
     problem = pose.pose(
-        f, x0, x, args=args, has_aux=has_aux, constraint=constraint, penalty=penalty, convex=convex, distance=distance, order=1
+        f,
+        x0,
+        x,
+        args=args,
+        has_aux=has_aux,
+        constraint=constraint,
+        penalty=penalty,
+        convex=convex,
+        distance=distance,
+        order=1,
     )
 
     def solve(problem: Problem, x: PyTree) -> Result:
@@ -109,14 +118,18 @@ def run(
         report = functools.partial(_report, stage)
         return loop.run(stage, _init(stage), max_steps, report, every=every, progress=progress)
 
-    traced = tracing.is_tracing()
-    stage = Stage(problem, x, first, tol, np.int32(max_steps), gives_way=second is not None)
-    stage = jax.lax.stop_gradient(stage) if traced else stage
-    result = complete(stage)
-    if second is not None and (traced or result.status == Status.STALLED):
+    def both(stage: Stage) -> Result:
+        result = complete(stage)
+        if second is None or not (checks.is_traced(result.status) or result.status == Status.STALLED):
+            return result
         later = complete(stage.replace(method=second, gives_way=False, before=result.replace(history=None)))
-        result = later.replace(history=result.history and later.history and _join(result.history, later.history))
-    return _differentiable(problem, result, x) if traced else result
+        return later.replace(history=result.history and later.history and _join(result.history, later.history))
+
+    stage = Stage(problem, x, first, tol, np.int32(max_steps), gives_way=second is not None)
+    if not tracing.is_tracing():
+        return both(stage)
+    result = lanes.in_groups(both, jax.lax.stop_gradient(stage), max(problem.objective.width, tree.size(x)))
+    return differentiable(problem, result, x)
 
 
 def _choose(problem: Problem, n: int, method: Any) -> tuple[Method, Method | None]:
@@ -146,7 +159,7 @@ def _join(first: History, second: History) -> History:
     return jax.tree.map(lambda column: column[order], both)
 
 
-def _differentiable(problem: Problem, result: Result, like: PyTree) -> Result:
+def differentiable(problem: Problem, result: Result, like: PyTree) -> Result:
     layout = flat.Layout.of(like)
     flattened, x = flat.flatten(problem, layout), layout.ravel(tree.cast_like(result.x, like))
     return result.replace(

@@ -104,7 +104,7 @@ def linear_regression(
             penalty other than `L2`, that of `minimize`.
         max_steps: the most steps of the method.
         history: record every step (True) or every so many steps (a number) in `result.history`.
-        progress: show a progress bar, in a plain call.
+        progress: show a progress bar.
 
     Returns:
         A `LinearModel`, which can be differentiated with respect to the data, the constraint and the penalty.

@@ -57,7 +57,7 @@ def solve(
             as rounding allows. A rectangular system meets it on its normal equations.
         max_steps: by default 1,000 + 20n, and at most 100,000.
         history: record every step (True) or every so many steps (a number) in `Result.history`.
-        progress: show a progress bar, in a plain call.
+        progress: show a progress bar.
 
     Returns:
         A `Result`. `residual` is ‖b − Ax‖/‖b‖, recomputed from x, for the worst column. `value` is ½xᵀAx − bᵀx, or

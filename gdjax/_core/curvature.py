@@ -13,11 +13,11 @@ from jax import Array
 from gdjax._core import tree
 from gdjax._core.problem import Point, Problem
 
-DENSE = 256
+DENSE = 64
 """The largest n for which the Hessian is formed, and so the largest for which saddles are ruled out."""
-_MOST_ENTRIES = 2**24
+_MOST_ENTRIES = 2**22
 """Columns of the Hessian are computed in groups, whose intermediate arrays have at most this many entries."""
-_PROBES = 4
+_PROBES = 3
 
 Linear = Callable[[Array], Array]
 
@@ -93,8 +93,10 @@ def _on_face(product: Linear, face: Linear | None) -> Linear:
 class Dense:
     def __init__(self, product: Linear, error: float, straight: Array, group: int) -> None:
         n = straight.size
-        identity = jnp.eye(n, dtype=straight.dtype)
-        matrix = jax.vmap(product)(identity) if group >= n else jax.lax.map(product, identity, batch_size=group)
+        # A few columns come faster one by one, above all under `vmap`. Equal groups leave no remainder to compile.
+        groups = n if n <= 4 else -(-n // group)
+        columns = jnp.eye(n + -n % groups, n, dtype=straight.dtype).reshape(groups, -1, n)
+        matrix = jax.lax.map(jax.vmap(product), columns).reshape(-1, n)[:n]
         self.matrix = matrix / 2 + matrix.T / 2
         self.bends = abs(jnp.diagonal(self.matrix))
         diagonal = _bounded(jnp.where(self.bends > 0, self.bends, straight))
@@ -161,8 +163,8 @@ class _Gradients(NamedTuple):
 class Krylov:
     def __init__(self, product: Linear, error: float, straight: Array, effort: Array, convex: bool) -> None:
         self.product, self.error, self.effort, self.convex = product, error, effort, convex
-        self.faces = jnp.minimum(1 + effort // 200, 10)
-        probes = jnp.clip(effort // 25, _PROBES, 64)
+        self.faces = jnp.minimum(1 + effort // 500, 10)
+        probes = jnp.clip(effort // 50, _PROBES, 64)
 
         def equilibrate(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
             """Scale rows to equal norms, which random products estimate (Bradley and Murray, 2011)."""
@@ -187,7 +189,7 @@ class Krylov:
 
     def norm(self, unit: Array) -> Array:
         """About the largest eigenvalue, in coordinates with these units, by a few power steps."""
-        v = jax.lax.fori_loop(0, 3, lambda _, v: unit * self.product(unit * _unit(v)), 1 + _scatter(unit, 0))
+        v = jax.lax.fori_loop(0, 2, lambda _, v: unit * self.product(unit * _unit(v)), 1 + _scatter(unit, 0))
         return 1.5 * tree.norm(v)
 
     def neighbours(self, x: Array, tol: Array) -> Array:
@@ -203,38 +205,43 @@ class Krylov:
 
         def iterate(c: _Gradients) -> _Gradients:
             image = operator(c.direction) + shift * weights * c.direction
-            bend = tree.dot(c.direction, image)
+            bend = tree.inner(c.direction, image)
             size = jnp.where(bend > 0, c.square / bend, 0)
             residual = c.residual - size * image
-            square = tree.dot(residual, residual / weights)
+            square = tree.inner(residual, residual / weights)
             direction = jnp.where(bend > 0, residual / weights + square / c.square * c.direction, c.direction)
             return _Gradients(c.x + size * c.direction, residual, direction, square, c.products + 1, bend)
 
         def run(right: Array, most: Array, enough: Callable[[_Gradients], Array]) -> _Gradients:
-            square = tree.dot(right, right / weights)
+            square = tree.inner(right, right / weights)
             first = _Gradients(0 * right, right, right / weights, square, jnp.int32(0), jnp.ones_like(square))
             return jax.lax.while_loop(lambda c: (c.bend > 0) & (c.products < most) & ~enough(c), iterate, first)
 
         scale = tree.norm(right / jnp.sqrt(weights))
         scale = jnp.where(scale > 0, scale, 1)
 
+        # A rough solve is only a step, and may cost a share of what has been spent. An exact one has no substitute.
+        most = jnp.where(reduction < 0.01, 100 + 10 * right.size, self.effort)
+        patience = jnp.where(reduction < 0.01, most + 1, most // 4)
+
         def enough(c: _Gradients) -> Array:
             # A small residual may hide a long step along a flat direction. A step known to be long needs no care.
             careful = jnp.sqrt(c.square) * scale <= tol**1.5 * length
-            return (c.square <= reduction**2) & (careful | (tree.dot(c.x, c.x) > (tol * length / scale) ** 2))
+            long = tree.inner(c.x, c.x) > (tol * length / scale) ** 2
+            far = long & (tree.inner(c.x, right) * scale > 256 * self.error * length**2)
+            return ((c.square <= reduction**2) & (careful | long)) | (far & (c.products >= patience))
 
-        # A rough solve is only a step, and may cost what has been spent already. An exact one has no substitute.
-        newton = run(right / scale, jnp.where(reduction < 0.01, 100 + 10 * right.size, self.effort), enough)
+        newton = run(right / scale, most, enough)
         x = jnp.where(newton.products > (newton.bend <= 0), newton.x, newton.direction) * scale
         last, products = newton, newton.products
         if not self.convex:
             # By symmetry the gradient can be blind to the way down from a saddle. A random vector is not.
-            suspect = (newton.bend > 0) & (tree.dot(x, right) <= jnp.maximum(tol**2, 1e-3) * length**2)
+            suspect = (newton.bend > 0) & (tree.inner(x, right) <= jnp.maximum(tol**2, 1e-3) * length**2)
             random = _unit((face or (lambda v: v))(_scatter(right, -1)) * jnp.sqrt(weights))
-            most = suspect * jnp.clip(self.effort // 16, 8, 100)
+            most = suspect * jnp.clip(self.effort // 40, 4, 100)
             check = run(random, most, lambda c: c.square <= 0.01 / right.size)
             last, products = tree.where(suspect, check, newton), products + check.products
-        saddle = last.bend < -256 * self.error * tree.dot(last.direction, weights * last.direction)
+        saddle = last.bend < -256 * self.error * tree.inner(last.direction, weights * last.direction)
         return Solution(x, enough(newton), saddle, _unit(last.direction), products)
 
 
@@ -249,7 +256,7 @@ def _scatter(like: Array, seed: Array | int) -> Array:
 
 def _unit(v: Array) -> Array:
     v = v / jnp.maximum(jnp.max(abs(v)), jnp.finfo(v.dtype).tiny)
-    return v * jax.lax.rsqrt(jnp.maximum(tree.dot(v, v), 0.25))
+    return v * jax.lax.rsqrt(jnp.maximum(tree.inner(v, v), 0.25))
 
 
 def _finite(v: Array) -> Array:

@@ -33,27 +33,27 @@ def least_value(problem: Problem, x: Array, value: Array, converged: Array) -> A
 def _minimiser_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     problem, _, converged = primals
     x = minimiser(*primals)  # so that this rule has derivatives of its own
-    return x, _velocity(problem, _moving(tangents[0]), x, converged)
+    return x, _velocity(problem, moving_leaves(tangents[0]), x, converged)
 
 
 def _least_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     """Along the face that x is on, f + h is level. So x may follow the set in any way: no system is solved."""
     problem, x, _, converged = primals
     x = minimiser(problem, x, converged)
-    return least_value(*primals), _rate(problem, _moving(tangents[0]), x, converged)
+    return least_value(*primals), _rate(problem, moving_leaves(tangents[0]), x, converged)
 
 
 minimiser.defjvp(_minimiser_jvp, symbolic_zeros=True)
 least_value.defjvp(_least_value_jvp, symbolic_zeros=True)
 
 
-def _moving(tangent: Problem) -> dict[int, Array]:
+def moving_leaves(tangent: Problem) -> dict[int, Array]:
     """The tangents that are not known to be 0, by the number of their leaf."""
     leaves = jax.tree.leaves(tangent, is_leaf=lambda leaf: isinstance(leaf, SymbolicZero))
     return {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
 
 
-def _differentiate(fn: Callable[[Problem], Array], problem: Problem, moving: dict[int, Array]) -> Array:
+def differentiate(fn: Callable[[Problem], Array], problem: Problem, moving: dict[int, Array]) -> Array:
     leaves, treedef = jax.tree.flatten(problem)
 
     def of_moving(some: dict[int, Array]) -> Array:
@@ -78,7 +78,7 @@ def _rate(problem: Problem, moving: dict[int, Array], x: Array, converged: Array
         z = x - step * grad
         return moved.total(moved.evaluate(x + (moved.term.prox(z, step) - problem.term.prox(z, step))))
 
-    return _differentiate(value, problem, moving) * jnp.where(converged, 1, jnp.nan)
+    return differentiate(value, problem, moving) * jnp.where(converged, 1, jnp.nan)
 
 
 @jax.jit
@@ -131,7 +131,7 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array, converged: A
         return solve
 
     linear = jax.linearize(lambda x: residual(problem, x), x)[1]
-    right = _differentiate(lambda moved: residual(moved, x), problem, moving)
+    right = differentiate(lambda moved: residual(moved, x), problem, moving)
     return -unit * jax.lax.custom_linear_solve(lambda v: linear(unit * v), right, solver(False), solver(True))
 
 

@@ -30,7 +30,7 @@ class Line(NamedTuple):
 
     @classmethod
     def along(cls, point: Point, direction: Array) -> "Line":
-        slope = tree.dot(point.grad, direction)
+        slope = tree.inner(point.grad, direction)
         return cls(direction, slope, jnp.zeros_like(slope))
 
     @classmethod
@@ -44,7 +44,7 @@ class Line(NamedTuple):
             return cls.along(point, -steps * point.grad)
         target = problem.term.prox(point.x - steps * point.grad, steps)
         # The slope itself is a difference of large terms on the boundary. This bound on it is not.
-        return cls.to(problem, point, target, -tree.dot((target - point.x) / steps, target - point.x))
+        return cls.to(problem, point, target, -tree.inner((target - point.x) / steps, target - point.x))
 
     def at(self, problem: Problem, x: Array, t: Array) -> Array:
         between = x + t * self.direction

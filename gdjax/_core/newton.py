@@ -77,7 +77,10 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
     x, term = point.x, problem.term
     short = safe_steps(problem, point, curvature, sizes)
     unit = jnp.sqrt(short)
-    aim, rounding = _aim(problem, point, unit, sizes, tol), 4 * problem.eps * tree.norm(abs(x / unit) + abs(unit * point.grad))
+    aim, rounding = (
+        _aim(problem, point, unit, sizes, tol),
+        4 * problem.eps * tree.norm(abs(x / unit) + abs(unit * point.grad)),
+    )
 
     def hessian(v: Array) -> Array:
         return unit * curvature.product(unit * v)
@@ -110,7 +113,7 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
             t = jnp.where(trials == 0, 1, jnp.sqrt(low * high))
             left = residual(move + t * delta, grad + t * change)
             arrived = (trials == 0) & (tree.norm(left) <= 0.1 * tree.norm(r) + rounding)
-            falling = arrived | (tree.dot(left, delta - change) < 0)
+            falling = arrived | (tree.inner(left, delta - change) < 0)
             return jnp.where(falling, t, low), jnp.where(falling, high, t), trials + 1, arrived
 
         one = jnp.ones_like(rounding)
@@ -130,15 +133,15 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
 
     target = backward(x + unit * (model.move - model.grad))
     direction = target - x
-    bend = tree.dot(direction, curvature.product(direction))
+    bend = tree.inner(model.move, model.grad - unit * point.grad)
     penalties = term.value(target), term.value(x)
-    slope = tree.dot(point.grad, direction) + penalties[0] - penalties[1]
+    slope = tree.inner(point.grad, direction) + penalties[0] - penalties[1]
     noise = 4 * problem.eps * (tree.abs_dot(point.grad, abs(x) + abs(target)) + penalties[0] + penalties[1])
     # At the model's minimiser the slope is at most −dᵀHd, which is known when the slope is lost in rounding.
     slope = jnp.where(abs(slope) <= noise, -abs(bend), slope)
     # If the search for the face was cut short, the full step on the first face is the safer estimate.
     doubt = jnp.where(model.done, 0, model.first.x)
-    decrement = jnp.maximum(abs(slope), abs(tree.dot(doubt, residual(zero, unit * point.grad))))
+    decrement = jnp.maximum(abs(slope), abs(tree.inner(doubt, residual(zero, unit * point.grad))))
     solution = model.first._replace(escape=unit * model.first.escape)
     error = jnp.maximum(abs(direction), abs(unit * doubt))
     return Newton(Line.to(problem, point, target, slope), bend, error, decrement, short, solution)

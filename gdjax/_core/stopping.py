@@ -52,7 +52,7 @@ def examine(
 
     # What f changes by if each entry of x changes by its own size. No minimiser at 0 is ever reached to a
     # relative accuracy, so the start lends a scale, far below any digit of its own.
-    size, origin = tree.dot(x, hessian.bends * x), tree.dot(start.x, hessian.bends * start.x)
+    size, origin = tree.inner(x, hessian.bends * x), tree.inner(start.x, hessian.bends * start.x)
     exact = decrement <= 16 * eps**2 * (size + eps**2 * origin)
     within = step.error <= tol * (abs(x) + hessian.neighbours(x, tol)) + eps**2 * abs(start.x)
     close = jnp.all(within) & (exact | (decrement <= tol * drop + noise))
@@ -107,7 +107,7 @@ def _probe(
         curves_down = best.curves_down
         if not problem.free:
             curves_down |= (
-                (tree.dot(x - point.x, hessian.product(x - point.x)) < 0) & (i < 2) & (value <= point.value + noise)
+                (tree.inner(x - point.x, hessian.product(x - point.x)) < 0) & (i < 2) & (value <= point.value + noise)
             )
         return _Probe(jnp.where(lower, x, best.x), jnp.where(lower, value, best.value), rose, curves_down)
 

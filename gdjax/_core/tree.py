@@ -68,6 +68,11 @@ def dot(x: PyTree, y: PyTree) -> Array:
     return total(jax.tree.map(lambda u, v: jnp.real(jnp.conj(u) * v), widen(x), widen(y)))
 
 
+def inner(u: Array, v: Array) -> Array:
+    """`dot` of two real vectors on Auto axes. For long ones a product and a sum would take three kernels."""
+    return matmul(u, v) if u.size > 32 else jnp.sum(u * v)
+
+
 def abs_dot(x: PyTree, y: PyTree) -> Array:
     """Σ|xᵢ||yᵢ|, the scale of the rounding error of a dot product."""
     return dot(jax.tree.map(jnp.abs, x), jax.tree.map(jnp.abs, y))

@@ -40,7 +40,7 @@ class Accelerated(Method):
 
     def propose(self, memory: _Memory, problem: Problem, point: Point, move: Move) -> tuple[_Memory, Line]:
         steps, y = memory.steps, point.x
-        safe = jnp.sqrt(tree.dot(move.s, move.s / steps) / tree.dot(move.y, move.y * steps))
+        safe = jnp.sqrt(tree.inner(move.s, move.s / steps) / tree.inner(move.y, move.y * steps))
         size = jnp.fmin(jnp.where(memory.theta == 1, 8, 1.1) * memory.size, safe)
         restart = (memory.theta == 1) | (move.change > 0) | (move.t < 1)
         theta, z = jnp.where(restart, 1, memory.theta), jnp.where(restart, y, memory.z)

@@ -36,6 +36,8 @@ class Method(Node):
     """Whether it honours sets and penalties."""
     monotone: ClassVar[bool] = True
     """Whether every step descends, to a point that meets the Wolfe conditions."""
+    stride: ClassVar[float] = 0.003
+    """Its typical step, as a share of the distance that is left."""
     buys_curvature: ClassVar[bool] = True
     """Whether it takes Newton steps as often as they pay, and not just once in a long while."""
 

@@ -1,6 +1,6 @@
 """Limited-memory BFGS in compact form, which reads its stored pairs twice a step."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -37,6 +37,8 @@ class LBFGS(Method):
     (Byrd, Nocedal and Schnabel, 1994). It takes no constraint or penalty.
     """
 
+    stride: ClassVar[float] = 0.02
+
     pairs: int = static(default=6)
     """How many moves it remembers. Each takes two copies of x."""
 
@@ -51,7 +53,7 @@ class LBFGS(Method):
     def propose(self, memory: _Memory, problem: Problem, point: Point, move: Move) -> tuple[_Memory, Line]:
         unit, pairs, before, r_inverse, yy, sy, gamma, slot = memory
         s, y, g = move.s / unit, move.y * unit, point.grad * unit
-        new_sy, new_yy = tree.dot(move.s, move.y), tree.dot(y, y)
+        new_sy, new_yy = tree.inner(move.s, move.y), tree.inner(y, y)
         valid = move.accepted & (new_sy > 0) & jnp.isfinite(new_yy / new_sy)
 
         # The oldest pair leaves even if no new one enters: a write that reads nothing is done in place.

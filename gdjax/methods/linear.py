@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._core import checks, loop, tracing, tree
+from gdjax._core import checks, loop, sharding, tracing, tree
 from gdjax._core.node import Node, static
 from gdjax._core.result import Result, Status
 from gdjax.methods import multigrid, preconditioners, whitening
@@ -58,7 +58,7 @@ def square(
     """
     n, limit = len(b), options.limit(A)
     equations = Equations(A, b, preconditioner or default_preconditioner(A), *options.tolerances(b.dtype))
-    may_factor = A.full and preconditioner is None
+    may_factor = A.full and preconditioner is None and not sharding.is_spread(A)
     result = _run(equations, x0, None, options, 64 + n // 16 if may_factor else limit)
 
     def factored() -> Result:
@@ -90,6 +90,8 @@ def least_squares(source: Source, b: Array, ridge: Any, x0: Array | None, option
 
 def can_whiten(A: Design) -> bool:
     rows, n = A.shape
+    if rows <= n and sharding.is_spread(A):
+        return False
     if A.full:
         return min(rows, n) <= _FACTORED_DENSE
     return n <= FACTORED or (rows < n and rows * n <= FACTORED**2)

@@ -18,9 +18,6 @@ from gdjax.methods.equations import NormalEquations
 from gdjax.objectives.design import Design, Source
 from gdjax.objectives.matrix import Matrix, noise
 
-_moving: Any = implicit._moving
-_differentiate: Any = implicit._differentiate
-
 
 class Fit(NamedTuple):
     """min ‖b − Ax‖² + ridge·‖x‖²."""
@@ -97,7 +94,9 @@ def _solution_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
 
         return solve
 
-    right = _differentiate(lambda moved: moved[1] - moved[0].dot(x), system, _moving(tangents[0]))
+    right = implicit.differentiate(
+        lambda moved: moved[1] - moved[0].dot(x), system, implicit.moving_leaves(tangents[0])
+    )
     return x, jax.lax.custom_linear_solve(system[0].dot, right, solver(False), solver(True))
 
 
@@ -116,7 +115,7 @@ def _resolve(A: Matrix, b: Array, given: Any, transposed: bool) -> tuple[Array, 
 def _minimiser_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     """H·dx = d(Aᵀ(b − Ax) − ridge·x), for the Hessian H = AᵀA + ridge·I."""
     fit, _, converged = primals
-    x, moving = _minimiser(*primals), _moving(tangents[0])
+    x, moving = _minimiser(*primals), implicit.moving_leaves(tangents[0])
     fixed = jax.lax.stop_gradient(fit)
     preconditioner, deficient, sound = _inspect(fixed)
 
@@ -131,12 +130,12 @@ def _minimiser_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple
     def inverse(right: Array) -> Array:
         return jax.lax.custom_linear_solve(hessian, right, solve, symmetric=True)
 
-    right = _differentiate(lambda moved: moved.descent(x), fit, moving)
+    right = implicit.differentiate(lambda moved: moved.descent(x), fit, moving)
     if min(moving) >= len(jax.tree.leaves(fit.A)):
         return x, inverse(right)
     # The answer of least norm also turns with the row space (Golub and Pereyra, 1973).
     dual = fit.A.dot(inverse(jnp.where(deficient, x, 0)))
-    turn = _differentiate(lambda moved: moved.A.tdot(dual), fit, moving)
+    turn = implicit.differentiate(lambda moved: moved.A.tdot(dual), fit, moving)
     return x, turn + inverse(right - fit.hessian(turn))
 
 
@@ -144,7 +143,7 @@ def _least_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tup
     """At a minimiser the value does not depend on x to first order, so no system is solved."""
     fit, x, _, converged = primals
     x = _minimiser(fit, x, converged)
-    rate = _differentiate(lambda moved: moved.value(x), fit, _moving(tangents[0]))
+    rate = implicit.differentiate(lambda moved: moved.value(x), fit, implicit.moving_leaves(tangents[0]))
     return _least_value(*primals), rate * jnp.where(converged, 1, jnp.nan)
 
 

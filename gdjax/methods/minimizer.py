@@ -20,7 +20,7 @@ from gdjax.methods.base import Method, Move, first_step_size
 _RESTING, _STUCK, _DUE = -2, -3, -4
 """Statuses that ask for the curvature: the next step is tiny, no step can be found, or it is time."""
 _PATIENCE = 24
-_TINY = 32
+_TINY = 12
 """Up to this n the curvature is measured at the start too, so that not even the first step depends on units."""
 
 
@@ -34,6 +34,8 @@ class Review(NamedTuple):
     period: Array
     due: Array
     """The step of the next measurement."""
+    rest: Array
+    """A step this small, relative to x, calls for a measurement."""
     bend: Array
     """The change of slope that the model predicts along the Newton line."""
     claim: Array
@@ -81,7 +83,8 @@ class Minimizer(Node):
         step_size = first_step_size(point)
         line = Line.downhill(self.problem, point, jnp.full_like(x0, step_size))
         zero, count, no = jnp.zeros_like(point.value), jnp.int32(0), jnp.array(False)
-        period = jnp.int32(self._period(x0.size))
+        period, rest = jnp.int32(self._period(x0.size)), jnp.full_like(zero, self.tol * self.method.stride)
+        due = count if x0.size <= _TINY and self.method.buys_curvature else period
         return State(
             step=count,
             status=status,
@@ -95,7 +98,7 @@ class Minimizer(Node):
             on_newton=no,
             trusted=no,
             memory=self.method.init(point, step_size),
-            review=Review(point.value, zero + jnp.inf, count, period, period * (x0.size > _TINY or not self.method.buys_curvature), zero, zero - 1, count),
+            review=Review(point.value, zero + jnp.inf, count, period, due, rest, zero, zero - 1, count),
         )
 
     def _period(self, n: int) -> int:
@@ -103,14 +106,16 @@ class Minimizer(Node):
         if not self.method.buys_curvature:
             return 200 + n
         if n > curvature.DENSE:
-            return 100
-        return 5 + n // 8 if self.problem.free else 20 + n // 2
+            return 150
+        return 5 + n // 4 if self.problem.free else 20 + n
 
     def advance(self, state: State, count: int | Array) -> State:
         first = state.step
 
         def cycle(state: State) -> State:
-            state = loop.until(self._trial, state, jnp.minimum(count - (state.step - first), state.review.due - state.step))
+            state = loop.until(
+                self._trial, state, jnp.minimum(count - (state.step - first), state.review.due - state.step)
+            )
             due = (state.status == RUNNING) & (state.step >= state.review.due)
             state = state._replace(status=jnp.where(due, _DUE, state.status))
             # This runs at most once. Unlike `cond`, it is skipped under `vmap` when no lane needs it.
@@ -118,9 +123,9 @@ class Minimizer(Node):
 
         return loop.until(cycle, state, count)
 
-    def _noise(self, state: State) -> Array:
-        point = state.point
-        return state.noise + 8 * self.problem.eps * (abs(point.value) + tree.abs_dot(point.grad, point.x))
+    def _noise(self, state: State, terms: Array) -> Array:
+        """The rounding error of a value. `terms` is Σ|xᵢ∇f(x)ᵢ|, by which the rounding of x reaches it."""
+        return state.noise + 8 * self.problem.eps * (abs(state.point.value) + terms)
 
     def _trial(self, state: State) -> State:
         """Evaluate f once: at the next point of the line search."""
@@ -128,20 +133,21 @@ class Minimizer(Node):
         new = problem.evaluate(line.at(problem, old.x, t))
         new = new._replace(value=problem.total(new))
         s, y = new.x - old.x, new.grad - old.grad
-        rise, bend, noise = new.value - old.value, tree.dot(y, line.direction), self._noise(state)
+        stride, length, terms = _sizes(s, new.x, old.grad * old.x)
+        rise, bend, noise = new.value - old.value, tree.inner(y, line.direction), self._noise(state, terms)
         huge = float(jnp.finfo(t.dtype).max) ** 0.75
-        runaway = (new.value < -huge + jnp.minimum(1e3 * state.start.value, 0)) | (
-            t * tree.max_abs(line.direction) > huge
-        )
+        runaway = (new.value < -huge + jnp.minimum(1e3 * state.start.value, 0)) | (stride > huge)
         grow = problem.free & (self.method.monotone | state.on_newton) & ~runaway
-        outcome = line_search.judge(line, state.search, rise, bend, noise, jnp.any(s != 0), grow)
+        outcome = line_search.judge(line, state.search, rise, bend, noise, stride > 0, grow)
 
         accepted = outcome.accepted
         point, step = tree.where(accepted, new, old), state.step + accepted
         memory, proposal = self.method.propose(state.memory, problem, point, Move(accepted, s, y, outcome.change, t))
         # A step this small proves nothing, but makes it worth the price of looking.
-        resting = (tree.max_abs(proposal.direction) <= self.tol * tree.max_abs(point.x)) & (
-            -proposal.slope <= self.tol * (state.start.value - point.value) + noise
+        short = stride <= jnp.maximum(state.review.rest, 8 * problem.eps) * length
+        resting = (
+            jnp.where(short, self.tol * (state.start.value - point.value) + noise, problem.eps * noise)
+            >= -proposal.slope
         )
         confirmed = (state.search.trials == 0) & state.on_newton & (abs(bend - state.review.bend) <= state.review.claim)
         endings = [
@@ -172,11 +178,13 @@ class Minimizer(Node):
 
     def _review(self, state: State) -> State:
         """Measure the curvature, judge the point, and set out along the Newton step."""
-        problem, last, noise, due = self.problem, state.review, self._noise(state), state.status == _DUE
-        point = state.point
+        problem, point, last, due = self.problem, state.point, state.review, state.status == _DUE
+        noise = self._noise(state, tree.abs_dot(point.grad, point.x))
         if state.best is not None:
             point = tree.where(state.best.value < point.value - noise, state.best, point)
-        effort = jnp.minimum(100 + state.evals + last.products, 10 * point.x.size)
+        # A step taken in passing gets a share of the work so far. A verdict gets what it needs.
+        effort = jnp.where(due, state.evals // 2, 100 + state.evals + last.products)
+        effort = jnp.minimum(effort, 10 * point.x.size)
         found = stopping.examine(problem, point, state.start, noise, self.tol, effort, ~due)
         # A start may sit on a sharp bend that one real step would leave behind.
         newton, close = found.newton, found.close & (state.evals > 1)
@@ -200,16 +208,20 @@ class Minimizer(Node):
         period = jnp.where(kinked, jnp.minimum(last.period, 2**28) * 2, self._period(point.x.size))
         claim = jnp.where(close, jnp.where(found.exact, jnp.inf, 0.4 * newton.decrement), -1)
         decrement = jnp.where(gain > noise, newton.decrement, jnp.fmin(newton.decrement, last.decrement))
-        products = last.products + found.products
+        products, rest = last.products + found.products, jnp.where(due, last.rest, last.rest / 10)
         value = jnp.minimum(point.value, last.value)
         return state._replace(
             status=_first(endings),
             point=point,
             line=tree.where(on_newton, newton.line, otherwise),
-            search=Search.begin(noise)._replace(t=jnp.where(on_newton & problem.free & ~close & ~found.escaped, _first_try(newton.line, point, state.start), 1)),
+            search=Search.begin(noise)._replace(
+                t=jnp.where(
+                    on_newton & problem.free & ~close & ~found.escaped, _first_try(newton.line, point, state.start), 1
+                )
+            ),
             on_newton=on_newton,
             memory=self.method.absorb(state.memory, newton, use),
-            review=Review(value, decrement, idle, period, state.step + period, newton.bend, claim, products),
+            review=Review(value, decrement, idle, period, state.step + period, rest, newton.bend, claim, products),
         )
 
     def answer(self, state: State) -> Point:
@@ -218,6 +230,16 @@ class Minimizer(Node):
             return state.point
         higher = (state.status != int(Status.CONVERGED)) & (state.point.value > state.best.value)
         return tree.where(higher, state.best, state.point)
+
+
+def _sizes(s: Array, x: Array, terms: Array) -> tuple[Array, Array, Array]:
+    """max|s|, max|x| and Σ|terms|, in one pass."""
+    zero = jnp.zeros((), x.dtype)
+
+    def combine(a: Any, b: Any) -> tuple[Array, Array, Array]:
+        return jnp.maximum(a[0], b[0]), jnp.maximum(a[1], b[1]), a[2] + b[2]
+
+    return jax.lax.reduce((abs(s), abs(x), abs(terms)), (zero, zero, zero), combine, (0,))
 
 
 def _first_try(line: Line, point: Point, start: Point) -> Array:

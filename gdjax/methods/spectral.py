@@ -40,8 +40,8 @@ class Spectral(Method):
     def propose(self, memory: _Memory, problem: Problem, point: Point, move: Move) -> tuple[_Memory, Line]:
         steps, s = memory.steps, move.s
         y = jnp.where(s != 0, move.y, 0)  # entries held at a bound say nothing about the face
-        sy = tree.dot(s, y)
-        long, short = tree.dot(s, s / steps) / sy, sy / tree.dot(y, y * steps)
+        sy = tree.inner(s, y)
+        long, short = tree.inner(s, s / steps) / sy, sy / tree.inner(y, y * steps)
         curved = (sy > 0) & (short > 0) & jnp.isfinite(long)
         short_sizes = jnp.append(memory.short_sizes[1:], jnp.where(curved, short, jnp.inf))
         size = jnp.where(curved, jnp.where(short < 0.8 * long, jnp.min(short_sizes), long), 8 * move.t * memory.size)

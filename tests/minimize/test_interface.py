@@ -79,7 +79,9 @@ def test_limited_memory_retraces_bfgs_on_a_quadratic_until_it_forgets():
     # Both start from the same scaled identity, and on a quadratic the first update does not depend on the rest.
     f = lambda x: jnp.sum(jnp.arange(1, 301) * (x - 1) ** 2)  # noqa: E731
     with pytest.warns(ConvergenceWarning, match="MAX_STEPS"):
-        dense, limited = (gdjax.minimize(f, np.zeros(300), method=m, max_steps=2) for m in (methods.BFGS(), methods.LBFGS()))
+        dense, limited = (
+            gdjax.minimize(f, np.zeros(300), method=m, max_steps=2) for m in (methods.BFGS(), methods.LBFGS())
+        )
     np.testing.assert_allclose(dense.x, limited.x, rtol=1e-4)
 
 
@@ -118,15 +120,22 @@ def without_second_derivative(kind):
         return jnp.sum(jnp.cosh(x - 1))
 
     def backward(x, cotangent):
-        return (cotangent * (jax.pure_callback(grad, x, x, vmap_method="sequential") if kind == "callback" else jnp.sinh(x - 1)),)
+        return (
+            cotangent
+            * (jax.pure_callback(grad, x, x, vmap_method="sequential") if kind == "callback" else jnp.sinh(x - 1)),
+        )
 
     f.defvjp(lambda x: (f(x), x), backward)
     return lambda x: f(x) ** 2
 
 
-@pytest.mark.parametrize(("kind", "n", "upper"), [("custom_vjp", 3, None), ("custom_vjp", 300, None), ("callback", 3, 0.5)])
+@pytest.mark.parametrize(
+    ("kind", "n", "upper"), [("custom_vjp", 3, None), ("custom_vjp", 300, None), ("callback", 3, 0.5)]
+)
 def test_f_without_a_second_derivative(kind, n, upper):
-    r = gdjax.minimize(without_second_derivative(kind), np.linspace(-1, 0, n), constraint=upper and sets.Box(upper=upper))
+    r = gdjax.minimize(
+        without_second_derivative(kind), np.linspace(-1, 0, n), constraint=upper and sets.Box(upper=upper)
+    )
     assert r.converged
     np.testing.assert_allclose(r.x, upper or 1, rtol=1e-4)
 

@@ -77,7 +77,9 @@ def test_sets_and_penalties_on_correlated_features_in_mixed_units(term, n, preci
         penalty, region = describe(w)
         least = cp.Problem(cp.Minimize(cp.sum_squares(X @ w - y) / (2 * n) + penalty), region).solve(cp.CLARABEL)
         with jax.enable_x64(precision == "float64"):
-            r = gdjax.minimize(lambda w, X, y: jnp.mean((X @ w - y) ** 2), np.zeros(n), args=(X, y), convex=True, **options)
+            r = gdjax.minimize(
+                lambda w, X, y: jnp.mean((X @ w - y) ** 2), np.zeros(n), args=(X, y), convex=True, **options
+            )
             assert r.converged and float(r.value) == pytest.approx(least, rel=2e-5 if precision == "float32" else 1e-7)
             assert float(r.value) - least <= r.gap + 1e-7 * least
             assert term not in ("orthant", "l1 ball", "lasso") or np.any(r.x == 0)
@@ -124,7 +126,10 @@ def test_kinked_objectives_come_within_a_thousandth(loss, term, n, method):
     X = X if method else X * 10 ** rng.uniform(-1, 1, n)
     f, expression = {
         "deviations": (lambda w: jnp.mean(abs(X @ w - y)), cp.abs(X @ w - y)),
-        "hinge": (lambda w: jnp.mean(jnp.maximum(1 - np.sign(y) * (X @ w), 0)), cp.pos(1 - cp.multiply(np.sign(y), X @ w))),
+        "hinge": (
+            lambda w: jnp.mean(jnp.maximum(1 - np.sign(y) * (X @ w), 0)),
+            cp.pos(1 - cp.multiply(np.sign(y), X @ w)),
+        ),
     }[loss]
     penalty, region = describe(w)
     least = cp.Problem(cp.Minimize(cp.mean(expression) + penalty), region).solve(cp.CLARABEL)
