@@ -70,3 +70,11 @@ def test_the_quickstart(tmp_path, monkeypatch, capsys):
     for run in names["runs"].values():
         assert run.value - names["least"] <= run.gap <= names["plan"].error
     assert "proved gap" in capsys.readouterr().out and (tmp_path / "convergence.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
+def test_the_notebooks_run(notebook):
+    nbclient = pytest.importorskip("nbclient", reason="install the extra `notebooks`")
+    nbformat = pytest.importorskip("nbformat")
+    cells = nbclient.execute(nbformat.read(notebook, as_version=4)).cells
+    assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.get("outputs", ()))

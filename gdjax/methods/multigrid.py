@@ -8,6 +8,7 @@ import collections
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -50,9 +51,9 @@ class Multigrid(Node):
             return jnp.sum(self.coarsest * r.reshape(1, -1), 1).reshape(r.shape)
         stencil, smoother = self.stencils[level], self.smoothers[level]
         x = smoother * r
-        coarse = self._cycle(level + 1, _restrict(r - _apply(stencil, x)))
-        x += _OVERCORRECTION * _prolong(coarse, r.shape)
-        return x + smoother * (r - _apply(stencil, x))
+        coarse = self._cycle(level + 1, _restrict(_stored(lambda: r - _apply(stencil, x), r)))
+        corrected = _stored(lambda: x + _OVERCORRECTION * _prolong(coarse, r.shape), coarse)
+        return corrected + smoother * (r - _apply(stencil, corrected))
 
 
 def find_grid(A: Matrix) -> Grid | None:
@@ -107,6 +108,15 @@ def _apply(stencil: Stencil, x: Array) -> Array:
         for move, band in stencil.items()
     ]
     return functools.reduce(jnp.add, terms)
+
+
+def _stored(compute: Callable[[], Array], source: Array) -> Array:
+    """`compute()`, written to memory. XLA would fuse it into each strided read, and run several times slower.
+
+    Nothing fuses across a branch. The other branch is only for a source that holds NaN.
+    """
+    like = jax.eval_shape(compute)
+    return jax.lax.cond(jnp.isnan(source.ravel()[0]), lambda: jnp.full(like.shape, jnp.nan, like.dtype), compute)
 
 
 def _corners(x: Array) -> dict[Grid, Array]:
