@@ -14,6 +14,7 @@ from gdjax._core import checks, sharding, tree
 from gdjax._core.node import Node, static
 from gdjax._core.problem import Function, Objective, Point
 from gdjax._core.tree import PyTree
+from gdjax.sets import frames
 
 _MOST_ROWS, _LARGEST_BATCH = 2**29, 2**22
 """Positions in an epoch are 32-bit integers."""
@@ -44,6 +45,8 @@ class Minibatches(Node):
     """How each leaf of a batch is split among devices, or None."""
 
     def __init__(self, arrays: PyTree, *, size: int, key: Any) -> None:
+        named = jax.tree.leaves_with_path(arrays, is_leaf=checks.is_number_list)
+        frames.check_aligned({f"arrays{jax.tree_util.keystr(path)}": leaf for path, leaf in named})
         arrays = jax.tree.map_with_path(_column, arrays, is_leaf=checks.is_number_list)
         lengths = sorted({leaf.shape[0] for leaf in jax.tree.leaves(arrays)})
         if len(lengths) != 1:
@@ -185,12 +188,16 @@ def _hash(x: Array) -> Array:
 
 
 def _column(path: Any, leaf: Any) -> Array:
-    array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    name = f"arrays{jax.tree_util.keystr(path)}"
+    array = frames.as_array(name, leaf)
     if array.ndim == 0 or (isinstance(array, np.ndarray) and array.dtype.kind in "OSUMm"):
         raise TypeError(
-            f"`arrays{jax.tree_util.keystr(path)}` must be a dense array of numbers with a row for each example, "
+            f"`{name}` must be a dense array of numbers with a row for each example, "
             f"but got {checks.describe(leaf)}. Pass what all batches share in `args`."
         )
+    held = jax.dtypes.canonicalize_dtype(array.dtype) if isinstance(array, np.ndarray) else array.dtype
+    if held != array.dtype and held.kind in "iu" and np.any(array.astype(held) != array):
+        raise ValueError(f"`{name}` has integers that overflow {held}. Convert them to floats, or enable x64.")
     return jnp.asarray(array)
 
 

@@ -55,11 +55,15 @@ def constrain(optimizer: Any, constraint: Any = None, *, penalty: Any = None) ->
     inner = with_extra_args(optimizer)
 
     def init(params: PyTree) -> ConstrainState:
+        params = jax.tree.map(jnp.asarray, params)
         state, term = inner.init(params), compose(constraint, penalty, params)
-        return ConstrainState(state, {} if term is None else constrained.init(term, params, _habits(inner, params)))
+        if term is None:
+            return ConstrainState(state, {})
+        return ConstrainState(state, constrained.init(term, params, _habits(inner, params).given(state)))
 
     def update(grads: PyTree, state: ConstrainState, params: PyTree = None, **extra: Any) -> tuple[PyTree, Any]:
-        term = compose(constraint, penalty, _required("constrain", params))
+        params = _required("constrain", params, grads)
+        term = compose(constraint, penalty, params)
         if term is None:
             updates, inner_state = inner.update(grads, state.inner_state, params, **extra)
             return updates, ConstrainState(inner_state, {})
@@ -108,7 +112,8 @@ def average_iterates(output: str = "average") -> optax.GradientTransformation:
         return AverageState(jnp.int32(0), Mean.start(params), jax.tree.map(lambda p: jnp.zeros((), p.dtype), params))
 
     def update(updates: PyTree, state: AverageState, params: PyTree = None) -> tuple[PyTree, AverageState]:
-        mean = state.mean.include(_required("average_iterates", params), state.terms, POWERS[output]).settle()
+        params = _required("average_iterates", params, updates)
+        mean = state.mean.include(params, state.terms, POWERS[output]).settle()
         return updates, AverageState(optax.safe_increment(state.terms), mean, state.dtypes)
 
     return optax.GradientTransformation(init, update)
@@ -174,7 +179,8 @@ def _difference(old: Array, new: Array) -> Array:
     return jnp.where(past, update * (1 - float(jnp.finfo(update.dtype).eps)), update)
 
 
-def _required(name: str, params: PyTree) -> PyTree:
+def _required(name: str, params: PyTree, updates: PyTree) -> PyTree:
+    """The parameters that have an update. Equinox's users pass the whole model, and None for the rest."""
     if params is None:
         raise ValueError(f"`{name}` needs the parameters. Call `update(grads, state, params)`.")
-    return jax.tree.map(jnp.asarray, params)
+    return jax.tree.map(lambda u, p: u if u is None else jnp.asarray(p), updates, params, is_leaf=lambda u: u is None)

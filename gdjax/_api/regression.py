@@ -15,6 +15,7 @@ from gdjax._core.node import Node, static
 from gdjax._core.result import Result, Status, warn_of_failure
 from gdjax.objectives import design, sparse
 from gdjax.objectives.matrix import per_row
+from gdjax.sets import frames
 
 _ADVICE = {
     Status.MAX_STEPS: "the weights are not yet the best. Raise `max_steps`, or loosen `tol`.",
@@ -45,14 +46,15 @@ class LinearModel(Node):
     def predict(self, X: Any) -> Any:
         """X·weights + intercept. Named columns are matched by name. A vector is one row, unless X had one column."""
         names = tables.column_names(X)
+        if hasattr(X, "iloc") and X.ndim == 1 and self.columns:
+            is_row = len(self.columns) > 1 and tuple(X.index) != tuple(range(len(X)))
+            names = tuple(X.index) if is_row or set(X.index) == set(self.columns) else None
         if names is not None and self.columns is not None and names != self.columns:
             if unmatched := [name for name in self.columns if names.count(name) != 1]:
                 raise ValueError(
                     f"`X` must have each column that the model was fitted on once, but not so {unmatched}."
                 )
-            X = X[list(self.columns)]
-        elif hasattr(X, "iloc") and X.ndim == 1 and self.columns and set(X.index) == set(self.columns):
-            X = X.loc[list(self.columns)]  # a row of a DataFrame
+            X = X.loc[list(self.columns)] if X.ndim == 1 else X[list(self.columns)]
         X, n = tables.read("X", X), len(self.center)
         if X.ndim > 2 or (X.shape[-1:] != (n,) and (n > 1 or X.ndim == 2)):
             raise ValueError(f"`X` must have the {n} columns that the model was fitted on, but has shape {X.shape}.")
@@ -117,6 +119,7 @@ def linear_regression(
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"`intercept` must be True or False, but got {checks.describe(intercept)}.")
     given = {"X": X, "y": y}
+    frames.check_aligned({**given, "sample_weight": sample_weight})
     X, y = tables.read("X", X), tables.read_dense("y", y)
     if X.ndim not in (1, 2):
         raise ValueError(f"`X` must be a matrix or a vector, but has shape {X.shape}. For a batch, use `vmap`.")

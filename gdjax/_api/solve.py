@@ -15,6 +15,7 @@ from gdjax._core.result import Result, Status, warn_of_failure
 from gdjax.methods import linear, linear_derivatives, preconditioners
 from gdjax.objectives import design, host, sparse
 from gdjax.objectives.matrix import Dense, Matrix, Operator
+from gdjax.sets import frames
 
 _TOO_FEW = "the residual is still {residual:.2g}. Raise `max_steps`, loosen `tol`, or pass a better `preconditioner`."
 _ADVICE = {
@@ -71,6 +72,7 @@ def solve(
     if callable(A):
         result, precision, is_square = *_solve_function(A, b, x0, preconditioner, options), True
     else:
+        frames.check_aligned({"A": A, "b": b})
         given["A"] = A
         A, b = tables.read("A", A), tables.read_dense("b", b)
         if A.ndim != 2:

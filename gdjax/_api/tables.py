@@ -118,6 +118,8 @@ def _from_array(name: str, data: Any) -> np.ndarray:
     except ValueError:
         row = next((i for i, row in enumerate(data) if np.size(row) != np.size(data[0])), 0)
         raise ValueError(f"`{name}` has rows of different lengths: row {row} does not match row 0.") from None
+    if array.dtype.names:
+        raise TypeError(f"`{name}` is an array of records. Pass `pandas.DataFrame({name})`, or a plain matrix.")
     if array.dtype.kind in "Mm":
         raise TypeError(f"`{name}` holds dates or durations. Convert them to numbers, such as days since a date.")
     if array.dtype.kind not in "OSU":
@@ -143,9 +145,12 @@ class _NotNumeric(TypeError, ValueError):
     """Callers catch text among numbers as either."""
 
 
-def _from_frame(name: str, frame: Any) -> np.ndarray:
-    """A pandas DataFrame or Series."""
+def _from_frame(name: str, frame: Any) -> Any:
+    """A pandas DataFrame or Series. A frame of sparse columns stays sparse."""
     dtypes = set(frame.dtypes) if frame.ndim == 2 else {frame.dtype}
+    fills = [getattr(dtype, "fill_value", None) for dtype in dtypes]
+    if frame.ndim == 2 and frame.size and all(isinstance(fill, int | float) and fill == 0 for fill in fills):
+        return frame.sparse.to_coo()
     if len(dtypes) <= 1 and all(isinstance(dtype, np.dtype) and dtype.kind in "biufc" for dtype in dtypes):
         return frame.to_numpy()
     table = frame if frame.ndim == 2 else frame.to_frame()

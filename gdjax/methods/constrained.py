@@ -84,6 +84,11 @@ class Habits(NamedTuple):
     mixes: bool
     """It does more than scale each entry of the gradient."""
 
+    def given(self, state: PyTree) -> "Habits":
+        """Centred RMSProp divides by a variance, which cancels to nothing, or less, where a bound holds g steady."""
+        centred = lambda node: type(node).__name__.startswith("ScaleByRStdDev")  # noqa: E731
+        return self._replace(mixes=self.mixes or any(map(centred, jax.tree.leaves(state, is_leaf=centred))))
+
 
 def survey(update: Callable[..., Any], *examples: PyTree) -> tuple[tracing.Lifted, Habits]:
     """Trace `update(gradient, state, x, value, value_fn)` into an `Update`, on the arguments of one."""

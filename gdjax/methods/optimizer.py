@@ -53,6 +53,7 @@ class Optimizer(Rule):
         number: Any = jax.ShapeDtypeStruct((), tree.real_dtype(x))
         merit = constrained.Merit(_first.eval_shape(problem), None if problem.free else x, number)
         stepping, habits = constrained.survey(update, x, lifted.output, x, number, merit)
+        habits = habits.given(layout["structure"].unflatten(layout["names"]))
         return cls(lifted, stepping, None if problem.free else problem.term, habits)
 
     def init(self, x: PyTree) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from gdjax._core import checks, tree
 from gdjax._core.tree import PyTree
 from gdjax.objectives import sparse
 from gdjax.objectives.matrix import Dense, Matrix
+from gdjax.sets import frames
 
 
 def system(names: tuple[str, str], matrix: Any, right: Any, *, symmetrise: bool = False) -> tuple[Any, Array]:
@@ -17,7 +18,8 @@ def system(names: tuple[str, str], matrix: Any, right: Any, *, symmetrise: bool 
     if isinstance(matrix, Matrix):
         return matrix, right
     is_sparse = sparse.is_scipy(matrix) or sparse.is_jax(matrix)
-    matrix, right = matrix if is_sparse else checks.point(names[0], matrix), checks.point(names[1], right)
+    frames.check_aligned(dict(zip(names, (matrix, right), strict=True)))
+    matrix, right = matrix if is_sparse else _dense(names[0], matrix), _dense(names[1], right)
     if getattr(matrix, "ndim", None) != 2 or matrix.dtype.kind == "c":
         raise ValueError(f"`{names[0]}` must be a real matrix, but got {checks.describe(matrix)}.")
     rows, columns = matrix.shape
@@ -31,6 +33,10 @@ def system(names: tuple[str, str], matrix: Any, right: Any, *, symmetrise: bool 
     if symmetrise:
         matrix = matrix * 0.5 + matrix.T * 0.5
     return sparse.layout(sparse.canonical(matrix), dtype, two_way=not symmetrise), right
+
+
+def _dense(name: str, data: Any) -> Any:
+    return checks.point(name, frames.as_array(name, data) if hasattr(data, "shape") else data)
 
 
 def as_matrix(A: Array | Matrix) -> Matrix:

@@ -11,6 +11,7 @@ from jax import Array
 
 from gdjax._core import checks, tree
 from gdjax._core.tree import PyTree
+from gdjax.sets import frames
 
 Axis = int | tuple[int, ...] | None
 
@@ -54,7 +55,7 @@ def data(name: str, value: PyTree, *, finite: bool = True, real: bool = True) ->
 
     def convert(leaf: Any) -> Any:
         leaf = leaf.todense() if hasattr(leaf, "todense") else leaf
-        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        array = frames.as_array(name, leaf)
         if array.dtype.kind in "OSUMm" or (real and array.dtype.kind == "c"):
             raise TypeError(f"`{name}` must hold {'real ' * real}numbers, but got {checks.describe(leaf)}.")
         if checks.is_traced(array):
@@ -75,7 +76,7 @@ def spread(name: str, value: PyTree, x: PyTree, default: float) -> list[Any]:
     leaves = jax.tree.leaves(x)
     values: list[Any] = [default] * len(leaves)
     if isinstance(value, tuple | list) and is_leaf(x):
-        value = stack(value)
+        value = stack(jax.tree.map(lambda v: default if v is None else v, value, is_leaf=lambda v: v is None))
     for label, item, part, start in place(name, value, x, is_leaf):
         for i, leaf in enumerate(jax.tree.leaves(part), start):
             have, want = np.shape(item), np.shape(leaf)
@@ -87,7 +88,7 @@ def spread(name: str, value: PyTree, x: PyTree, default: float) -> list[Any]:
 
 def stack(value: PyTree) -> Any:
     """Nested sequences as one array, on the host unless they are traced."""
-    return jnp.asarray(value) if checks.is_traced(value) else np.asarray(value)
+    return jnp.asarray(value) if checks.is_traced(value) else np.asanyarray(value)
 
 
 def fit(name: str, value: PyTree, x: PyTree, default: float) -> PyTree:

@@ -175,6 +175,8 @@ def _blocks(name: str, a: PyTree, b_name: str, b: Any, x: PyTree) -> tuple[list[
     if shape and len(shape) <= 2 and shape[-1] == n:
         pieces = xp.split(xp.reshape(a, (-1, n)), np.cumsum([leaf.size for leaf in leaves])[:-1], axis=1)
         blocks = [piece.reshape(len(piece), *leaf.shape) for piece, leaf in zip(pieces, leaves, strict=True)]
+    elif shape and len(shape) == 2 and [leaf.shape for leaf in leaves] == [(n,)]:
+        raise ValueError(f"`{name}` has shape {shape}. Give `{name}` a column for each of the {n} entries of x.")
     else:
         lead = np.shape(b)[:1]
         if shape and len(leaves) == 1 and shape[1:] == leaves[0].shape:

@@ -185,3 +185,13 @@ def test_the_gap_of_a_float32_portfolio_is_tight():
     x = jnp.asarray(w)
     bound = jit(compose(Simplex() & Halfspace(-returns, -0.003), None, x).conjugate)(jnp.asarray(-grad), x)
     assert 0 <= float(bound) + grad @ w <= 1e-3 * value
+
+
+def test_none_in_a_list_of_bounds_is_no_bound():
+    box = Box([0, None, None], [None, 1, None])
+    assert box.project([-1, 3, -9]).tolist() == [0, 1, -9] and not box.bounded
+
+
+def test_a_matrix_with_one_column_is_not_repeated_to_fit_x():
+    with pytest.raises(ValueError, match="a column for each of the 3 entries"):
+        Affine(np.ones((3, 1)), np.ones(3)).project([3, -1, 0])

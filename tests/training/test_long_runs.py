@@ -2,6 +2,8 @@
 
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 
 import chex
@@ -50,6 +52,20 @@ def test_a_run_split_anywhere_equals_the_whole_bit_for_bit(run, tmp_path):
         np.savez(tmp_path / "state.npz", **state)
         with np.load(tmp_path / "state.npz") as loaded:
             chex.assert_trees_all_equal(run(700 - cut, resume=loaded), whole)
+
+
+def test_a_state_resumes_in_a_new_process(tmp_path):
+    """Nothing but the file carries over: not the optimizer's noise, the order of the batches or a cached program."""
+    path = tmp_path / "state.npz"
+    np.savez(path, **noisy(333).state)
+    code = """
+import runpy, sys, numpy as np
+noisy = runpy.run_path(sys.argv[1])["noisy"]
+np.savez(sys.argv[2], **noisy(367, resume=dict(np.load(sys.argv[2]))).state)
+"""
+    subprocess.run([sys.executable, "-c", code, __file__, path], check=True, timeout=100)
+    with np.load(path) as loaded:
+        chex.assert_trees_all_equal(dict(loaded), noisy(700).state)
 
 
 def test_version_1_stays_readable():

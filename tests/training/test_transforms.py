@@ -126,3 +126,18 @@ def test_misuse_is_refused():
         constrain(optax.adam, sets.Box(0, 1))
     with pytest.raises(ValueError, match="average_iterates"):
         averaged_params(optax.adam(1.0).init(x))
+
+
+def test_centred_rmsprop_survives_the_steady_gradient_at_a_bound():
+    slope, x0 = jnp.linspace(-9, 9, 50), jnp.full(50, 0.5)
+    rmsprop, box, f = optax.rmsprop(0.01, centered=True), sets.Box(0, 1), lambda x: slope @ x
+    np.testing.assert_allclose(train(constrain(rmsprop, box), f, x0, 600)[0], slope < 0, atol=1e-5)
+    r = gdjax.gradient_descent(f, x0, steps=600, optimizer=rmsprop, constraint=box, output="last")
+    np.testing.assert_allclose(r.x, slope < 0, atol=1e-5)
+
+
+def test_params_may_be_a_whole_model_as_with_optax():
+    model, grads = {"w": 0.0, "activation": jnp.tanh}, {"w": jnp.float32(-3), "activation": None}
+    optimizer = optax.chain(constrain(optax.sgd(1.0), sets.L2Ball(2)), average_iterates())
+    updates, state = optimizer.update(grads, optimizer.init({"w": 0.0, "activation": None}), model)
+    assert updates == {"w": 2, "activation": None} and averaged_params(state) == {"w": 0, "activation": None}
