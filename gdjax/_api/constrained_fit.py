@@ -45,10 +45,10 @@ def fit(source: Source, target: Array, constraint: Any, penalty: Any, options: l
         return _fit_traced(problem, w, options)
     factor = linear.whiten(source, None)
     model, rough = _model(problem.objective, factor, None, w)
-    result = _finish(problem, _minimize(problem.replace(objective=model), w, options))
+    result = _finish(problem, _minimize_small(problem.replace(objective=model), factor, w, options))
     if rough and result.status == Status.CONVERGED:
         model, _ = _model(problem.objective, factor, model, result.x)
-        again = _minimize(problem.replace(objective=model), result.x, options.replace(every=0))
+        again = _minimize_small(problem.replace(objective=model), factor, result.x, _rest(options, result))
         result = _after(result, _finish(problem, again)).replace(history=result.history)
     return result
 
@@ -80,6 +80,26 @@ def _fit_traced(problem: Problem, w: Array, options: linear.Options) -> Result:
 def _minimize(problem: Problem, w: Array, options: linear.Options) -> Result:
     settings = {"tol": options.tol, "max_steps": options.max_steps, "history": options.every}
     return minimize.run(problem, w, progress=options.progress, **settings)
+
+
+def _minimize_small(problem: Problem, factor: Whitening, w: Array, options: linear.Options) -> Result:
+    """Steps square the condition number, so float32 may stall where its factor is sound. Then they go on in float64."""
+    result = _minimize(problem, w, options)
+    if result.status != Status.STALLED or w.dtype != np.float32 or not factor.sound or jax.default_backend() == "tpu":
+        return result
+    with jax.enable_x64(True):
+        model, x = jax.tree.map(lambda leaf: leaf.astype("float64"), (problem.objective, result.x))
+        wide = problem.replace(objective=model, dtypes=(x.dtype,), eps=tree.eps(x))
+        further = _minimize(wide, x, _rest(options, result))
+        further = tree.cast_like(further, result.replace(history=None))
+    status = further.status if further.converged else result.status
+    return _after(result, further).replace(status=status, history=result.history)
+
+
+def _rest(options: linear.Options, before: Result) -> linear.Options:
+    """The options for a run that goes on from another."""
+    left = None if options.max_steps is None else options.max_steps - int(before.steps)
+    return options.replace(every=0, max_steps=left)
 
 
 def _after(before: Result, result: Result) -> Result:

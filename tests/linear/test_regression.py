@@ -220,6 +220,20 @@ def test_a_wide_lasso_with_weights_agrees_with_scikit_learn():
     np.testing.assert_array_equal(model.weights == 0, peer.coef_ == 0)
 
 
+def test_a_float32_lasso_on_raw_correlated_features_converges():
+    """Against the conditions for a minimum: on the support, solved exactly, no other column pulls hard enough."""
+    rng = np.random.default_rng(3)
+    X = np.float32((0.02 * rng.normal(size=(400, 100)).cumsum(1) + 5) * 10 ** rng.uniform(-2, 3, 100))
+    y = np.float32(X @ (rng.normal(size=100) / X.std(0)) / 30 + rng.normal(size=400))
+    model = linear_regression(X, y, penalty=penalties.L1(5), intercept=False)
+    assert model.result.converged and model.weights.dtype == np.float32 and not jax.config.jax_enable_x64
+    X, y, w = (np.asarray(v, float) for v in (X, y, model.weights))
+    used = X[:, w != 0]
+    exact = np.linalg.solve(used.T @ used, used.T @ y - 2.5 * np.sign(w[w != 0]))
+    assert np.abs(2 * X.T @ (used @ exact - y)).max() < 5.01
+    assert np.linalg.norm(X @ w - used @ exact) < 1e-4 * np.linalg.norm(y)
+
+
 def test_new_data_and_a_new_ridge_do_not_recompile(compilations):
     linear_regression(*table(), penalty=penalties.L2(1))
     with compilations() as seen:
