@@ -36,10 +36,8 @@ for output in ("average", "weighted"):
 
 print("\n3. The same in one call, on the raw table, with a free intercept")
 model = gdjax.linear_regression(X, y, constraint=sets.L2Ball(5.0))
-error = np.sqrt(np.mean((model.predict(X) - y) ** 2))
-print(
-    f"   ‖w‖ = {np.linalg.norm(model.weights):.3f}, intercept {model.intercept:.1f}, root mean squared error {error:.1f}"
-)
+norm, error = np.linalg.norm(model.weights), np.sqrt(np.mean((model.predict(X) - y) ** 2))
+print(f"   ‖w‖ = {norm:.3f}, intercept {model.intercept:.1f}, root mean squared error {error:.1f}")
 
 print("\n4. Ax = b")
 A, b = np.array([[4.0, 1.0], [1.0, 3.0]]), np.array([1.0, 2.0])

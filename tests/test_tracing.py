@@ -11,6 +11,7 @@ import pytest
 
 import gdjax
 from gdjax import sets
+from gdjax._core import programs
 
 TARGET = 1.0
 
@@ -105,3 +106,15 @@ def test_custom_derivatives_are_told_apart():
 def test_second_order_rules_are_told_apart():
     slopes = [jax.grad(lambda x0, c=c: one_step(with_slope(1.0, c), x0))(1.0) for c in (1.0, 4.0)]
     assert slopes == [0.5, -1]
+
+
+def test_old_programs_are_freed_and_recent_ones_kept(compilations):
+    double = programs.jit(lambda x: 2 * x)
+    oldest = weakref.ref(double._for((np.zeros(0),)))
+    for n in range(1, programs.KEPT + 1):
+        double(np.zeros(1))
+        double.eval_shape(np.zeros(n))
+    gc.collect()
+    with compilations() as seen:
+        double(np.zeros(1))
+    assert oldest() is None and not seen

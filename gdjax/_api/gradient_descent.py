@@ -9,7 +9,7 @@ import optax
 
 from gdjax import step_sizes
 from gdjax._api import pose, stored
-from gdjax._core import checks, implicit, loop, sharding, tracing, tree
+from gdjax._core import checks, implicit, loop, programs, sharding, tracing, tree
 from gdjax._core.problem import Objective, Problem
 from gdjax._core.result import Result, Status, warn_of_failure
 from gdjax._core.tree import PyTree
@@ -117,20 +117,20 @@ def _resumed(solver: Descent, x: PyTree, arrays: dict[str, Any], steps: int) -> 
     return _unpack(solver, x, arrays)
 
 
-_init, _measure = jax.jit(Descent.init), jax.jit(Descent.measure)
+_init, _measure = programs.jit(Descent.init), programs.jit(Descent.measure)
 
 
-@jax.jit
+@programs.jit
 def _blank(solver: Descent, x: PyTree) -> dict[str, jax.Array]:
     return stored.pack(_init(solver, x), solver.problem.dtypes)
 
 
-@jax.jit
+@programs.jit
 def _unpack(solver: Descent, x: PyTree, arrays: dict[str, Any]) -> State:
     return solver.resume(stored.unpack(arrays, _init(solver, x), solver.problem.dtypes))
 
 
-@jax.jit
+@programs.jit
 def _report(solver: Descent, state: State, x: PyTree) -> Result:
     result = solver.report(state, x)
     outputs = implicit.only_if(result.status == int(Status.COMPLETED), (result.x, result.x_last, result.value))

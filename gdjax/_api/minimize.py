@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._api import pose
-from gdjax._core import checks, curvature, flat, implicit, lanes, loop, sharding, stopping, tracing, tree
+from gdjax._core import checks, curvature, flat, implicit, lanes, loop, programs, sharding, stopping, tracing, tree
 from gdjax._core.problem import Problem
 from gdjax._core.result import History, Result, Status, warn_of_failure
 from gdjax._core.tree import PyTree
@@ -29,7 +29,7 @@ _ADVICE = {
     "minimum of an f with kinks. Otherwise check that f has a minimum and a correct gradient, or use float64.",
     Status.DIVERGED: "f decreases without bound. Check its sign, or add a constraint or a penalty.",
 }
-_init, _report = jax.jit(Stage.init), jax.jit(Stage.report)
+_init, _report = programs.jit(Stage.init), programs.jit(Stage.report)
 
 
 def minimize(
@@ -143,7 +143,7 @@ def _choose(problem: Problem, n: int, method: Any) -> tuple[Method, Method | Non
         raise TypeError(f"`method` must be one of `gdjax.methods`, such as LBFGS(), but got {checks.describe(method)}.")
     if not (problem.free or method.proximal):
         raise ValueError(
-            f"{type(method).__name__} cannot honour a `constraint` or a `penalty`. Use Spectral(), or leave `method` out."
+            f"{type(method).__name__} cannot honour a `constraint` or `penalty`. Use Spectral(), or no `method`."
         )
     if isinstance(method, BFGS) and n > _BFGS_LIMIT:
         raise ValueError(f"BFGS keeps an n × n matrix, and is limited to n = {_BFGS_LIMIT}; x has {n}. Use LBFGS().")
@@ -168,6 +168,6 @@ def differentiable(problem: Problem, result: Result, like: PyTree) -> Result:
     )
 
 
-@jax.jit
+@programs.jit
 def _aux(problem: Problem, x: PyTree, like: PyTree) -> PyTree:
     return problem.evaluate(tree.cast_like(x, like)).aux

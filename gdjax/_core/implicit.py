@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from gdjax._core import curvature, newton, tree
+from gdjax._core import curvature, newton, programs, tree
 from gdjax._core.problem import Problem
 from gdjax._core.tree import PyTree
 
@@ -47,14 +47,15 @@ minimiser.defjvp(_minimiser_jvp, symbolic_zeros=True)
 least_value.defjvp(_least_value_jvp, symbolic_zeros=True)
 
 
-def moving_leaves(tangent: Problem) -> dict[int, Array]:
+def moving_leaves(tangent: PyTree) -> dict[int, Array]:
     """The tangents that are not known to be 0, by the number of their leaf."""
     leaves = jax.tree.leaves(tangent, is_leaf=lambda leaf: isinstance(leaf, SymbolicZero))
     return {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
 
 
-def differentiate(fn: Callable[[Problem], Array], problem: Problem, moving: dict[int, Array]) -> Array:
-    leaves, treedef = jax.tree.flatten(problem)
+def differentiate(fn: Callable[[PyTree], Array], at: PyTree, moving: dict[int, Array]) -> Array:
+    """The change of fn as those leaves move."""
+    leaves, treedef = jax.tree.flatten(at)
 
     def of_moving(some: dict[int, Array]) -> Array:
         return fn(jax.tree.unflatten(treedef, [some.get(i, leaf) for i, leaf in enumerate(leaves)]))
@@ -62,7 +63,7 @@ def differentiate(fn: Callable[[Problem], Array], problem: Problem, moving: dict
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
 
 
-@jax.jit
+@programs.jit
 def _rate(problem: Problem, moving: dict[int, Array], x: Array, converged: Array) -> Array:
     point = problem.evaluate(x)
     grad = point.grad
@@ -81,7 +82,7 @@ def _rate(problem: Problem, moving: dict[int, Array], x: Array, converged: Array
     return differentiate(value, problem, moving) * jnp.where(converged, 1, jnp.nan)
 
 
-@jax.jit
+@programs.jit
 def _velocity(problem: Problem, moving: dict[int, Array], x: Array, converged: Array) -> Array:
     """Solve (I − J + JH)·dx = −d(residual), for the Jacobian J of the prox, in coordinates free of units."""
     fixed, at = jax.lax.stop_gradient((problem, x))

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._core import sharding, tracing, tree, watch
+from gdjax._core import programs, sharding, tracing, tree, watch
 from gdjax._core.result import RUNNING, History, Result
 
 State = Any
@@ -155,7 +155,7 @@ def _joined(records: list[History]) -> History:
     return jax.tree.map(lambda column: jax.device_put(column[taken]), history)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(programs.jit, static_argnums=(2, 3, 4, 5))
 def _run_whole(
     solver: Solver, state: State, steps: int, every: int, keep_x: bool, progress: bool
 ) -> tuple[State, History | None]:
@@ -179,12 +179,12 @@ def _run_whole(
     return state, jax.tree.map(lambda *parts: jnp.concatenate(parts), *records) if every else None
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@functools.partial(programs.jit, donate_argnums=(1,))
 def _advance(solver: Solver, state: State, count: Array) -> State:
     return solver.advance(state, count)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(programs.jit, static_argnums=(2,))
 def _observe(solver: Solver, state: State, keep_x: bool) -> History:
     """A history of one record."""
     record = solver.observe(state)
@@ -220,4 +220,4 @@ def _record(
     return jax.lax.fori_loop(0, blocks, block, (state, history))
 
 
-_advance_recorded = jax.jit(_record, static_argnums=(4, 5), donate_argnums=1)
+_advance_recorded = programs.jit(_record, static_argnums=(4, 5), donate_argnums=(1,))

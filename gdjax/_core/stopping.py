@@ -22,6 +22,12 @@ def may_have_kinks(problem: Problem) -> bool:
     return bool(problem.objective.primitives & _KINKS)
 
 
+def _may_underflow(problem: Problem) -> bool:
+    """Whether a flat stretch of f may be a slope too slight for the dtype. That of a hinge is truly flat."""
+    primitives = problem.objective.primitives
+    return bool(primitives & _UNDERFLOWS) or ("div" in primitives and not may_have_kinks(problem))
+
+
 class Finding(NamedTuple):
     newton: newton.Newton
     close: Array
@@ -77,7 +83,7 @@ def examine(
     escaped = probe.value < point.value - noise
     line = tree.where(escaped, Line.to(problem, point, probe.x, probe.value - point.value), step.line)
     dead = jnp.all((hessian.bends == 0) & (point.grad == 0)) & ~jnp.all(probe.rose)
-    plateau = dead & (bool(problem.objective.primitives & _UNDERFLOWS) or "div" in problem.objective.primitives)
+    plateau = dead & _may_underflow(problem)
     # On a boundary, the ways down from a saddle may all lead out of the set.
     sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down))
     products = hessian.products + step.solution.products
@@ -106,9 +112,8 @@ def _probe(
         rose = best.rose | ((jnp.arange(2) == i % 2) & ~(value <= point.value + noise))
         curves_down = best.curves_down
         if not problem.free:
-            curves_down |= (
-                (tree.inner(x - point.x, hessian.product(x - point.x)) < 0) & (i < 2) & (value <= point.value + noise)
-            )
+            move = x - point.x
+            curves_down |= (i < 2) & (value <= point.value + noise) & (tree.inner(move, hessian.product(move)) < 0)
         return _Probe(jnp.where(lower, x, best.x), jnp.where(lower, value, best.value), rose, curves_down)
 
     nothing = _Probe(point.x, point.value, jnp.zeros(2, bool), jnp.array(False))

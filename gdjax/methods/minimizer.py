@@ -113,9 +113,8 @@ class Minimizer(Node):
         first = state.step
 
         def cycle(state: State) -> State:
-            state = loop.until(
-                self._trial, state, jnp.minimum(count - (state.step - first), state.review.due - state.step)
-            )
+            steps = jnp.minimum(count - (state.step - first), state.review.due - state.step)
+            state = loop.until(self._trial, state, steps)
             due = (state.status == RUNNING) & (state.step >= state.review.due)
             state = state._replace(status=jnp.where(due, _DUE, state.status))
             # This runs at most once. Unlike `cond`, it is skipped under `vmap` when no lane needs it.
@@ -145,17 +144,14 @@ class Minimizer(Node):
         memory, proposal = self.method.propose(state.memory, problem, point, Move(accepted, s, y, outcome.change, t))
         # A step this small proves nothing, but makes it worth the price of looking.
         short = stride <= jnp.maximum(state.review.rest, 8 * problem.eps) * length
-        resting = (
-            jnp.where(short, self.tol * (state.start.value - point.value) + noise, problem.eps * noise)
-            >= -proposal.slope
-        )
+        slight = jnp.where(short, self.tol * (state.start.value - point.value) + noise, problem.eps * noise)
         confirmed = (state.search.trials == 0) & state.on_newton & (abs(bend - state.review.bend) <= state.review.claim)
         endings = [
             (confirmed, Status.CONVERGED),
             (accepted & runaway, Status.DIVERGED),
             (step >= self.max_steps, Status.MAX_STEPS),
             (outcome.failed | (accepted & ~(proposal.slope < 0)), _STUCK),
-            (accepted & resting, _RESTING),
+            (accepted & (-proposal.slope <= slight), _RESTING),
         ]
         # A small rise that the slopes at both ends are far from explaining is rounding error. A large one is a jump.
         unexplained = (state.search.trials > 0) & (rise > 8 * t * (abs(line.slope) + abs(bend)))
@@ -203,6 +199,7 @@ class Minimizer(Node):
         # Away from a minimum the Hessian may be indefinite, and then the method's own line is the better one.
         descends = (newton.line.slope <= 0) & tree.all_finite(newton.line) & jnp.any(newton.line.direction != 0)
         on_newton = descends & ~(due & newton.solution.saddle & problem.free & ~found.escaped & (state.step > 0))
+        leaps = on_newton & problem.free & ~close & ~found.escaped
         otherwise = tree.where(due & self.method.monotone, state.line, Line.downhill(problem, point, newton.steps))
         use = (~kinked & (on_newton | ~due)) | ((last.idle < _PATIENCE // 2) & (idle >= _PATIENCE // 2))
         period = jnp.where(kinked, jnp.minimum(last.period, 2**28) * 2, self._period(point.x.size))
@@ -214,11 +211,7 @@ class Minimizer(Node):
             status=_first(endings),
             point=point,
             line=tree.where(on_newton, newton.line, otherwise),
-            search=Search.begin(noise)._replace(
-                t=jnp.where(
-                    on_newton & problem.free & ~close & ~found.escaped, _first_try(newton.line, point, state.start), 1
-                )
-            ),
+            search=Search.begin(noise)._replace(t=jnp.where(leaps, _first_try(newton.line, point, state.start), 1)),
             on_newton=on_newton,
             memory=self.method.absorb(state.memory, newton, use),
             review=Review(value, decrement, idle, period, state.step + period, rest, newton.bend, claim, products),

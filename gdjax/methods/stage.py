@@ -1,5 +1,7 @@
 """One method's run on the caller's problem: from a pytree to a vector, and back to a `Result`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -41,8 +43,8 @@ class Stage(Node):
     x0: PyTree
     """The caller's start, in the dtype of the run."""
     method: Method
-    tol: Array
-    max_steps: Array
+    tol: Any
+    max_steps: Any
     gives_way: bool = static(default=False)
     before: Result | None = None
     """The outcome of an earlier stage. This one runs only if that one stalled, and from its point."""
@@ -109,5 +111,5 @@ class Stage(Node):
         return tree.where(better, result, before).replace(
             steps=state.step,
             grad_evals=before.grad_evals + ran * state.evals,
-            hessian_products=before.hessian_products + state.review.products,
+            hessian_products=tree.add(before.hessian_products, state.review.products),
         )

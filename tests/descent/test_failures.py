@@ -33,7 +33,7 @@ def test_oscillating_at_a_kink_is_not_divergence():
 
 
 @pytest.mark.parametrize(
-    "f", [lambda x: jnp.sum(x - 2 * jnp.sqrt(x)), jnp.linalg.norm, lambda x: bowl(x) + jnp.nan], ids=str
+    "f", [lambda x: jnp.sum(x - 2 * jnp.sqrt(x)), jnp.linalg.norm, lambda x: bowl(x) + jnp.nan]
 )
 def test_a_bad_start_is_returned(f):
     with pytest.warns(ConvergenceWarning, match="BAD_START.*not finite at x0"):
