@@ -133,7 +133,8 @@ def _unpack(solver: Descent, x: PyTree, arrays: dict[str, Any]) -> State:
 @programs.jit
 def _report(solver: Descent, state: State, x: PyTree) -> Result:
     result = solver.report(state, x)
-    outputs = implicit.only_if(result.status == int(Status.COMPLETED), (result.x, result.x_last, result.value))
+    completed = result.status == int(Status.COMPLETED)
+    outputs = implicit.only_if(completed, (solver, x), (result.x, result.x_last, result.value))
     result = result.replace(**dict(zip(("x", "x_last", "value"), outputs, strict=True)))
     return result.replace(state=stored.pack(state, solver.problem.dtypes))
 

@@ -85,7 +85,8 @@ def _on_face(product: Linear, face: Linear | None) -> Linear:
     def operator(v: Array) -> Array:
         assert face is not None
         along = face(v)
-        return face(product(along) + (v - along))
+        # The last term gives the directions off the face a curvature, or rounding error in them could not be solved for.
+        return face(product(along) + (v - along)) + (v - along) / 256
 
     return product if face is None else operator
 

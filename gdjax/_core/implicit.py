@@ -137,11 +137,17 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array, converged: A
 
 
 @jax.custom_jvp
-def only_if(sound: Array, outputs: PyTree) -> PyTree:
-    """The outputs, whose derivatives are NaN unless `sound` holds."""
+def only_if(sound: Array, inputs: PyTree, outputs: PyTree) -> PyTree:
+    """The outputs, whose derivatives by all the inputs are NaN unless `sound` holds."""
     return outputs
 
 
-@only_if.defjvp
-def _only_if_jvp(primals: tuple[Array, PyTree], tangents: tuple[Array, PyTree]) -> tuple[PyTree, PyTree]:
-    return only_if(*primals), tree.scale(jnp.where(primals[0], 1, jnp.nan), tangents[1])
+def _only_if_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[PyTree, PyTree]:
+    outputs, moving = only_if(*primals), moving_leaves(tangents[2])
+    taint = sum(jnp.sum(v.real) for v in moving_leaves(tangents[1]).values()) * jnp.where(primals[0], 0, jnp.nan)
+    leaves, treedef = jax.tree.flatten(outputs)
+    tainted = [moving.get(i, jnp.zeros_like(leaf)) + taint.astype(leaf.dtype) for i, leaf in enumerate(leaves)]
+    return outputs, jax.tree.unflatten(treedef, tainted)
+
+
+only_if.defjvp(_only_if_jvp, symbolic_zeros=True)
