@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import tracing, tree
+from gdjax._core import sharding, tracing, tree
 from gdjax._core.node import Node
 from gdjax._core.problem import Point, Problem
 from gdjax._core.prox import Prox
@@ -110,7 +110,8 @@ def init(term: Prox, x: PyTree, habits: Habits) -> dict[str, Any]:
     if habits.searches:
         return {"search": Backtracking().init(x)}
     plain = lambda part: isinstance(part, Set) and part.separable and not habits.mixes  # noqa: E731
-    return {"forces": [None if plain(part) else _start(part, at.of(x)) for part, at in parts(term, x)]}
+    start = lambda part, y: sharding.automatic(_start, part, y, like=y)  # noqa: E731
+    return {"forces": [None if plain(part) else start(part, at.of(x)) for part, at in parts(term, x)]}
 
 
 def parts(term: Prox, x: PyTree) -> list[tuple[Prox, Span]]:
@@ -136,7 +137,8 @@ def step(
         if force is None:
             moved = term.project(at.of(x))
         else:
-            moved, force = _yield_to(term, force, at.of(point.x), at.of(grad), at.of(u))
+            inputs = term, force, at.of(point.x), at.of(grad), at.of(u)
+            moved, force = sharding.automatic(_yield_to, *inputs, like=at.of(x))
         x = _put(x, at, moved)
         forces.append(force)
     return tree.cast_like(x, point.x), u, state, {"forces": forces}
@@ -150,7 +152,7 @@ def _put(x: PyTree, at: Span, part: PyTree) -> PyTree:
 
 def _start(term: Prox, x: PyTree) -> dict[str, Any]:
     x, dtype = tree.widen(x), tree.real_dtype(x)
-    normal = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), jnp.conj(g), 0), jax.grad(term.value)(x))
+    normal = jax.tree.map(jnp.conj, term.slope(x))
     # The rows of `peaks` are the norms of u and of g + n; its columns are their largest of late, and ever.
     force = {"normal": normal, "size": jnp.zeros((), dtype), "peaks": jnp.zeros((2, 2), dtype)}
     return force if term.convex else {**force, "reach": jnp.full((), jnp.finfo(dtype).max, dtype)}
@@ -167,7 +169,8 @@ def _yield_to(term: Prox, force: dict[str, Any], x: PyTree, grad: PyTree, u: PyT
 
     # An update straight down the gradient has a step size, and gives the projected gradient step exactly.
     size = tree.ratio(length, steepness)
-    straight = tree.norm(tree.add_scaled(u, size, grad)) <= 16 * eps * length
+    # Schedules give float32 even under x64, and the compiler may round one differently for each entry.
+    straight = tree.norm(tree.add_scaled(u, size, grad)) <= 16 * max(eps, 2**-23) * length
     size = jnp.where(straight, size, _MARGIN * jnp.max(tree.ratio(peaks[0], peaks[1])))
     # Adding a much longer ηn would round x away.
     reach = jnp.minimum(4 * tree.norm(x) + 16 * peaks[0, 1], force.get("reach", jnp.inf))

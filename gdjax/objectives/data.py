@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import checks, tree
+from gdjax._core import checks, sharding, tree
 from gdjax._core.tree import PyTree
 from gdjax.objectives import sparse
 from gdjax.objectives.matrix import Dense, Matrix
@@ -28,7 +28,7 @@ def system(names: tuple[str, str], matrix: Any, right: Any, *, symmetrise: bool 
     if symmetrise and rows != columns:
         raise ValueError(f"`{names[0]}` must be square, but has shape {matrix.shape}. Use `LeastSquares(A, b)`.")
     if not is_sparse:
-        return _symmetric_part(matrix) if symmetrise else matrix, right
+        return sharding.automatic(_symmetric_part, matrix, like=matrix) if symmetrise else matrix, right
     dtype = jnp.promote_types(jax.dtypes.canonicalize_dtype(matrix.dtype if matrix.dtype.kind == "f" else float), "f4")
     if symmetrise:
         matrix = matrix * 0.5 + matrix.T * 0.5
@@ -37,6 +37,10 @@ def system(names: tuple[str, str], matrix: Any, right: Any, *, symmetrise: bool 
 
 def _dense(name: str, data: Any) -> Any:
     return checks.point(name, frames.as_array(name, data) if hasattr(data, "shape") else data)
+
+
+def value(objective: Any, name: str, x: Any) -> Array:
+    return sharding.automatic(lambda f, x: f.evaluate(x).value, objective, checks.point(name, x))
 
 
 def as_matrix(A: Array | Matrix) -> Matrix:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from gdjax._core import checks, tree
+from gdjax._core import checks, sharding, tree
 from gdjax._core.problem import Objective, Point
 from gdjax.objectives import data
 
@@ -27,7 +27,7 @@ class LeastSquares(Objective):
         self._set(X=X, y=y)
 
     def __call__(self, w: Any) -> Array:
-        return self.evaluate(checks.point("w", w)).value
+        return data.value(self, "w", w)
 
     def evaluate(self, x: Array) -> Point:
         X = data.as_matrix(self.X)
@@ -36,8 +36,12 @@ class LeastSquares(Objective):
 
     def lipschitz(self, radius: Any) -> Array:
         """A bound on ‖∇f(w)‖ for ‖w‖ ≤ radius: the L of `theory.plan`."""
-        moment = tree.norm(data.as_matrix(self.X).tdot(self.y))
-        return 2 * (data.spectral_norm(self.X) ** 2 * checks.number("radius", radius) + moment)
+
+        def norms(X: Any, y: Array) -> tuple[Array, Array]:
+            return data.spectral_norm(X), tree.norm(data.as_matrix(X).tdot(y))
+
+        norm, moment = sharding.automatic(norms, self.X, self.y)
+        return 2 * (norm**2 * checks.number("radius", radius) + moment)
 
     def check(self, x: Any) -> None:
         data.check_unknown(x, self.X.shape[1:] + self.y.shape[1:])

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from gdjax._core import checks, tree
+from gdjax._core import checks, sharding, tree
 from gdjax._core.problem import Objective, Point
 from gdjax.objectives import data
 
@@ -28,7 +28,7 @@ class Quadratic(Objective):
         self._set(A=A, b=b)
 
     def __call__(self, x: Any) -> Array:
-        return self.evaluate(checks.point("x", x)).value
+        return data.value(self, "x", x)
 
     def evaluate(self, x: Array) -> Point:
         product = data.as_matrix(self.A).dot(x)
@@ -36,7 +36,8 @@ class Quadratic(Objective):
 
     def lipschitz(self, radius: Any) -> Array:
         """A bound on ‖∇f(x)‖ for ‖x‖ ≤ radius: the L of `theory.plan`."""
-        return data.spectral_norm(self.A) * checks.number("radius", radius) + tree.norm(self.b)
+        norm, offset = sharding.automatic(lambda A, b: (data.spectral_norm(A), tree.norm(b)), self.A, self.b)
+        return norm * checks.number("radius", radius) + offset
 
     def check(self, x: Any) -> None:
         data.check_unknown(x, self.b.shape)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import checks, tracing, tree
+from gdjax._core import checks, sharding, tracing, tree
 from gdjax._core.prox import Prox
 from gdjax._core.tree import PyTree
 from gdjax.sets import layout, numerics
@@ -88,8 +88,8 @@ class BuiltIn(Set):
         x = checks.point("x", x)
         bound = self.bind(x)
         if tracing.is_tracing() or checks.is_traced((bound, x)):
-            return bound.prox(x, 0.0)
-        nearest, failed = _project(bound, x)
+            return sharding.automatic(lambda bound, x: bound.prox(x, 0.0), bound, x, like=x)
+        nearest, failed = sharding.automatic(_project, bound, x, like=x)
         if failed:
             raise ValueError(
                 f"No nearest point was found in this {type(self).__name__}: it is empty, or too thin for "

@@ -70,8 +70,18 @@ def lasso(x0, X, y):
     return gdjax.linear_regression(X, y, penalty=gdjax.penalties.L1(50.0)).weights
 
 
+def by_hand(x0, X, y):
+    """The parts that a loop of one's own calls: objectives, projections and the optax transformation."""
+    f, within = gdjax.objectives.LeastSquares(X, y), sets.L1Ball(1.0, axis=1)
+    g = gdjax.objectives.Quadratic(y[:, None] * np.tri(ROWS, dtype="f"), y)
+    optimizer = gdjax.transforms.constrain(optax.adam(0.1), within)
+    updates = optimizer.update(X, optimizer.init(X), X)[0]
+    numbers = f(x0["w"]), f.lipschitz(1.0), abs(g(y)), g.lipschitz(1.0)
+    return within.project(X), updates, [jnp.log(number) for number in numbers]
+
+
 ENTRIES = {f.__name__: f for f in (descent, training, least_squares, minimize, constrained_minimize)}
-ENTRIES |= {f.__name__: f for f in (solve, solve_function, linear_regression, lasso)}
+ENTRIES |= {f.__name__: f for f in (solve, solve_function, linear_regression, lasso, by_hand)}
 
 
 def arrays():

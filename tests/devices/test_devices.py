@@ -29,6 +29,7 @@ CASES = [
     "solve_function-Explicit-rows-plain",
     "linear_regression-Auto-rows-jit",
     "linear_regression-Explicit-both-context",
+    "by_hand-Explicit-both-plain",
 ]
 
 
