@@ -156,9 +156,15 @@ def _one_row(a: list[Any], b: Any, equal: bool, x: PyTree, step: PyTree | None) 
     move, excess = tree.scale(unit, move), tree.dot(a, leaves) - b
     inside = (excess == 0) & (length == 0) if equal else excess <= 0
     leaves = tree.add_scaled(leaves, -jnp.where(inside, 0, excess) * unit, move)
-    # A point from far away lands only as near as its own rounding. Further passes repair that.
-    for _ in range(3 if step is not None else int(tree.size(x) <= _SHORT)):
-        leaves = tree.add_scaled(leaves, -jnp.where(inside, 0, tree.dot(a, leaves) - b) * unit, move)
+
+    def repair(_: Any, leaves: list[Array]) -> list[Array]:
+        """A point from far away lands only as near as its own rounding."""
+        return tree.add_scaled(leaves, -jnp.where(inside, 0, tree.dot(a, leaves) - b) * unit, move)
+
+    if step is not None:  # A loop stores the point. Unrolled, XLA may compute it twice and round it two ways.
+        leaves = jax.lax.fori_loop(0, 3, repair, leaves)
+    elif tree.size(x) <= _SHORT:
+        leaves = repair(0, leaves)
     return numerics.nan_unless(inside | (length > 0), jax.tree.unflatten(structure, leaves))
 
 
