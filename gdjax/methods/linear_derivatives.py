@@ -121,7 +121,8 @@ def _minimiser_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple
 
     def hessian(v: Array) -> Array:
         # A pseudo-inverse does not follow the rule by which JAX differentiates an inverse.
-        return implicit.only_if(~deficient, fit.hessian(v))
+        image = fit.hessian(v)
+        return implicit.only_if(~deficient, image, image)
 
     def solve(_: Any, right: Array) -> Array:
         result = _invert(fixed, preconditioner, jnp.where(converged & sound, right, 0))
