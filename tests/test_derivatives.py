@@ -112,6 +112,27 @@ def test_a_failed_lane_has_a_nan_derivative_and_changes_no_other():
     np.testing.assert_allclose(jax.grad(lambda a: jax.vmap(solve)(a)[:, 0].sum())(a), [-1, np.nan, -1 / 4], rtol=1e-5)
 
 
+def test_a_failed_lane_that_is_masked_spoils_no_gradient():
+    def total(b):
+        r = jax.vmap(lambda a: gdjax.minimize(lambda x: a * x**2 - 2 * b * x, 0.0))(jnp.array([1.0, -1.0, 2.0]))
+        return jnp.sum(jnp.where(r.converged, r.value + r.x, 0))
+
+    assert jax.grad(total)(1.0) == pytest.approx(-3 + 1.5)
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_a_solve_that_stops_short_at_kinks_has_a_nan_derivative(jacobian):
+    def median(c):
+        return gdjax.minimize(lambda x: jnp.sum(abs(x - c)), 0.0, max_steps=1).x
+
+    assert np.all(np.isnan(jax.jit(jacobian(median))(jnp.array([1.0, 2.0, 7.0]))))
+
+
+def test_an_exact_hit_where_autodiff_sees_no_curvature():
+    velocity = jax.jacfwd(lambda t: gdjax.minimize(lambda z: abs(z - t * (1 + 2j)) ** 2, 1 + 2j).x)(1.0)
+    assert complex(velocity) == pytest.approx(1 + 2j, rel=1e-5)
+
+
 def test_a_minimiser_that_is_not_unique_has_no_derivative():
     derivative = jax.grad(lambda c: gdjax.minimize(lambda x: (x[0] + x[1] - c) ** 2, [0, 1]).x[0])(3.0)
     assert np.isnan(derivative)
@@ -128,7 +149,7 @@ def test_a_path_of_radii_from_zero():
 
 
 def test_many_starts_find_both_minima():
-    starts = jnp.linspace(-2, 2, 1001)
+    starts = np.linspace(-2, 2, 1001)
     r = jax.vmap(lambda x0: gdjax.minimize(lambda x: (x**2 - 1) ** 2, x0))(starts)
     assert r.converged.all() and r.x.min() < 0 < r.x.max()
     np.testing.assert_allclose(abs(r.x), 1, rtol=1e-5)

@@ -134,7 +134,7 @@ def _unpack(solver: Descent, x: PyTree, arrays: dict[str, Any]) -> State:
 def _report(solver: Descent, state: State, x: PyTree) -> Result:
     result = solver.report(state, x)
     completed = result.status == int(Status.COMPLETED)
-    outputs = implicit.only_if(completed, (solver, x), (result.x, result.x_last, result.value))
+    outputs = implicit.only_if(completed, (result.x, result.x_last, result.value), (solver, x))
     result = result.replace(**dict(zip(("x", "x_last", "value"), outputs, strict=True)))
     return result.replace(state=stored.pack(state, solver.problem.dtypes))
 

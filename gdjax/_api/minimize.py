@@ -162,10 +162,9 @@ def _join(first: History, second: History) -> History:
 def differentiable(problem: Problem, result: Result, like: PyTree) -> Result:
     layout = flat.Layout.of(like)
     flattened, x = flat.flatten(problem, layout), layout.ravel(tree.cast_like(result.x, like))
-    return result.replace(
-        x=problem.narrow(layout.unravel(implicit.minimiser(flattened, x, result.converged))),
-        value=implicit.least_value(flattened, x, result.value, result.converged),
-    )
+    outputs = implicit.minimiser(flattened, x), implicit.least_value(flattened, x, result.value)
+    x, value = implicit.only_if(result.converged, outputs, problem)
+    return result.replace(x=problem.narrow(layout.unravel(x)), value=value)
 
 
 @programs.jit

@@ -64,8 +64,9 @@ def gap(problem: Problem, anchor: Point, points: Sequence[Point], cuts: Sequence
 
     every = [*(tangent(point, anchor.x) for point in points), *cuts]
     bounds, refuted = jax.lax.map(judge, jax.tree.map(lambda *parts: jnp.stack(parts), *every))
-    # A value near 0 may be the difference of large terms. The drop from the start hints at their size.
-    slack = problem.eps * (_ROUNDING * abs(value) + abs(anchor.value))
+    # A value near 0 may be the difference of large terms, at whose size the start hints. With one plane, the answer's
+    # own, the error of that value cancels.
+    slack = problem.eps * (_ROUNDING * abs(value) + abs(anchor.value) * (1 if len(every) > 1 else problem.eps))
     lower = jnp.nanmax(bounds) - slack
     # A bound above a value that was seen means that f is not convex, or that `distance` is too small.
     sound = ~jnp.any(refuted) & (lower <= jnp.min(jnp.array([problem.total(point) for point in points])))

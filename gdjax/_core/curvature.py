@@ -101,12 +101,17 @@ class Dense:
         self.matrix = matrix / 2 + matrix.T / 2
         self.bends = abs(jnp.diagonal(self.matrix))
         diagonal = _bounded(jnp.where(self.bends > 0, self.bends, straight))
-        # Only an indefinite matrix has larger entries off its diagonal.
-        self.diagonal = _bounded(diagonal * jnp.maximum(jnp.max(abs(self._scaled(jax.lax.rsqrt(diagonal))), 1), 1))
+        # In an indefinite matrix the largest entry of a row may be off the diagonal. Make that one 1.
+        largest = self._row_sizes(diagonal)
+        diagonal = _bounded(diagonal * jnp.where((self.bends == 0) & (largest > 0), largest * largest, 1))
+        self.diagonal = _bounded(diagonal * jnp.maximum(self._row_sizes(diagonal), 1))
         self.error, self.products, self.faces = error, jnp.int32(n), jnp.int32(10 + n)
 
     def _scaled(self, unit: Array) -> Array:
         return unit[:, None] * self.matrix * unit
+
+    def _row_sizes(self, diagonal: Array) -> Array:
+        return jnp.max(abs(self._scaled(jax.lax.rsqrt(diagonal))), 1)
 
     def product(self, v: Array) -> Array:
         return tree.matmul(self.matrix, v)
@@ -172,7 +177,7 @@ class Krylov:
             unit, _, _, done = carry
 
             def probe(i: Array, total: Array) -> Array:
-                return total + abs(unit * product(unit * _scatter(unit, done + i)))
+                return total + abs(unit * product(unit * scatter(unit, done + i)))
 
             rows = jax.lax.fori_loop(0, probes, probe, jnp.zeros_like(unit)) / probes
             logs = jnp.log(jnp.where(rows > 0, rows, 1))
@@ -190,7 +195,7 @@ class Krylov:
 
     def norm(self, unit: Array) -> Array:
         """About the largest eigenvalue, in coordinates with these units, by a few power steps."""
-        v = jax.lax.fori_loop(0, 2, lambda _, v: unit * self.product(unit * _unit(v)), 1 + _scatter(unit, 0))
+        v = jax.lax.fori_loop(0, 2, lambda _, v: unit * self.product(unit * _unit(v)), 1 + scatter(unit, 0))
         return 1.5 * tree.norm(v)
 
     def neighbours(self, x: Array, tol: Array) -> Array:
@@ -238,7 +243,7 @@ class Krylov:
         if not self.convex:
             # By symmetry the gradient can be blind to the way down from a saddle. A random vector is not.
             suspect = (newton.bend > 0) & (tree.inner(x, right) <= jnp.maximum(tol**2, 1e-3) * length**2)
-            random = _unit((face or (lambda v: v))(_scatter(right, -1)) * jnp.sqrt(weights))
+            random = _unit((face or (lambda v: v))(scatter(right, -1)) * jnp.sqrt(weights))
             most = suspect * jnp.clip(self.effort // 40, 4, 100)
             check = run(random, most, lambda c: c.square <= 0.01 / right.size)
             last, products = tree.where(suspect, check, newton), products + check.products
@@ -246,7 +251,7 @@ class Krylov:
         return Solution(x, enough(newton), saddle, _unit(last.direction), products)
 
 
-def _scatter(like: Array, seed: Array | int) -> Array:
+def scatter(like: Array, seed: Array | int) -> Array:
     """Numbers of random sign and of size about 1. A hash of the index is far cheaper than `jax.random`."""
     bits = jnp.arange(like.size, dtype="uint32") + jnp.int32(seed + 2).astype("uint32") * jnp.uint32(0x9E3779B9)
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):

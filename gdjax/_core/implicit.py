@@ -12,35 +12,49 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from gdjax._core import curvature, newton, programs, tree
-from gdjax._core.problem import Problem
+from gdjax._core.problem import Objective, Point, Problem
 from gdjax._core.tree import PyTree
 
 _MOST_REFINEMENTS = 8
 
 
+class _Beside(Objective):
+    """f a few roundings away. Exactly at its minimum, autodiff gives |z|² or relu(x)² no curvature."""
+
+    inner: Objective
+    offset: Array
+
+    def evaluate(self, x: Array) -> Point:
+        return self.inner.evaluate(x + self.offset)._replace(x=x)
+
+    @property
+    def width(self) -> int:
+        return self.inner.width
+
+
 @jax.custom_jvp
-def minimiser(problem: Problem, x: Array, converged: Array) -> Array:
+def minimiser(problem: Problem, x: Array) -> Array:
     """x, a flat solution of the problem, as a function of the problem's numbers."""
     return x
 
 
 @jax.custom_jvp
-def least_value(problem: Problem, x: Array, value: Array, converged: Array) -> Array:
+def least_value(problem: Problem, x: Array, value: Array) -> Array:
     """The value at x, as a function of the problem's numbers."""
     return value
 
 
 def _minimiser_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    problem, _, converged = primals
+    problem = primals[0]
     x = minimiser(*primals)  # so that this rule has derivatives of its own
-    return x, _velocity(problem, moving_leaves(tangents[0]), x, converged)
+    return x, _velocity(problem, moving_leaves(tangents[0]), x)
 
 
 def _least_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     """Along the face that x is on, f + h is level. So x may follow the set in any way: no system is solved."""
-    problem, x, _, converged = primals
-    x = minimiser(problem, x, converged)
-    return least_value(*primals), _rate(problem, moving_leaves(tangents[0]), x, converged)
+    problem, x, _ = primals
+    x = minimiser(problem, x)
+    return least_value(*primals), _rate(problem, moving_leaves(tangents[0]), x)
 
 
 minimiser.defjvp(_minimiser_jvp, symbolic_zeros=True)
@@ -64,7 +78,7 @@ def differentiate(fn: Callable[[PyTree], Array], at: PyTree, moving: dict[int, A
 
 
 @programs.jit
-def _rate(problem: Problem, moving: dict[int, Array], x: Array, converged: Array) -> Array:
+def _rate(problem: Problem, moving: dict[int, Array], x: Array) -> Array:
     point = problem.evaluate(x)
     grad = point.grad
     # Every step size has x as its fixed point. This one moves no further than x is long, and inside the set, where
@@ -79,21 +93,24 @@ def _rate(problem: Problem, moving: dict[int, Array], x: Array, converged: Array
         z = x - step * grad
         return moved.total(moved.evaluate(x + (moved.term.prox(z, step) - problem.term.prox(z, step))))
 
-    return differentiate(value, problem, moving) * jnp.where(converged, 1, jnp.nan)
+    return differentiate(value, problem, moving)
 
 
 @programs.jit
-def _velocity(problem: Problem, moving: dict[int, Array], x: Array, converged: Array) -> Array:
+def _velocity(problem: Problem, moving: dict[int, Array], x: Array) -> Array:
     """Solve (I − J + JH)·dx = −d(residual), for the Jacobian J of the prox, in coordinates free of units."""
-    fixed, at = jax.lax.stop_gradient((problem, x))
-    point, sizes = fixed.evaluate(at), curvature.typical(abs(at))
+    at = jax.lax.stop_gradient(x)
+    sizes = curvature.typical(abs(at))
+    offset = jax.lax.stop_gradient(problem.term.project(at + 2 * problem.eps * sizes) - at)
+    fixed = jax.lax.stop_gradient(problem.replace(objective=_Beside(problem.objective, offset)))
+    point = fixed.evaluate(at)
     hessian = curvature.measure(fixed.replace(convex=True), point, sizes, jnp.int32(100))
     steps = 1 / hessian.diagonal if problem.free else newton.safe_steps(fixed, point, hessian, sizes)
     unit = jnp.sqrt(steps)
     jacobian = jax.linearize(lambda z: fixed.term.prox(z, steps), at - steps * point.grad)[1]
 
     def residual(problem: Problem, x: Array) -> Array:
-        grad = unit * problem.evaluate(x).grad
+        grad = unit * problem.evaluate(x + offset).grad
         return grad if problem.free else newton.fixed_point_residual(problem.term, x, grad, unit)
 
     def face(v: Array) -> Array:
@@ -118,7 +135,7 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array, converged: A
                 v, _, count = carry
                 aim = curvature.Aim(0.0, 1.0, jnp.where(count == 0, problem.eps**0.5 / 10, 0.009))
                 correction, solved = approximately(transposed, right - product(v), aim)
-                error = tree.norm(correction) / tree.norm(v + correction)
+                error = tree.ratio(tree.norm(correction), tree.norm(v + correction))
                 return v + correction, jnp.where(solved, error, jnp.inf), count + 1
 
             def unfinished(carry: tuple[Array, Array, Array]) -> Array:
@@ -126,7 +143,7 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array, converged: A
 
             start = (jnp.zeros_like(right), jnp.ones((), right.dtype), jnp.int32(0))
             v, error, _ = jax.lax.while_loop(unfinished, refine, start)
-            sound = converged & ((error <= 30 * problem.eps**0.5) | jnp.all(v == 0))
+            sound = error <= 30 * problem.eps**0.5
             return jnp.where(jnp.all(right == 0), 0, jnp.where(sound, v, jnp.nan))
 
         return solve
@@ -137,16 +154,27 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array, converged: A
 
 
 @jax.custom_jvp
-def only_if(sound: Array, inputs: PyTree, outputs: PyTree) -> PyTree:
+def only_if(sound: Array, outputs: PyTree, inputs: PyTree = None) -> PyTree:
     """The outputs, whose derivatives by all the inputs are NaN unless `sound` holds."""
     return outputs
 
 
 def _only_if_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[PyTree, PyTree]:
-    outputs, moving = only_if(*primals), moving_leaves(tangents[2])
-    taint = sum(jnp.sum(v.real) for v in moving_leaves(tangents[1]).values()) * jnp.where(primals[0], 0, jnp.nan)
+    outputs, moving = only_if(*primals), moving_leaves(tangents[1])
+    # This 0 ties every output to every input, so that reverse mode carries the NaN all the way back.
+    zero = 0 * sum((jnp.sum(v.real) for v in moving_leaves(tangents[2]).values()), jnp.float32(0))
+
+    def guard(v: Array) -> Array:
+        """The identity, or NaN. An output that nothing depends on spoils no gradient."""
+        return jax.lax.custom_linear_solve(
+            lambda v: v,
+            v + zero.astype(v.dtype),
+            lambda _, v: jnp.where(primals[0], v, jnp.nan),
+            lambda _, v: jnp.where(primals[0] | (v == 0), v, jnp.nan),
+        )
+
     leaves, treedef = jax.tree.flatten(outputs)
-    tainted = [moving.get(i, jnp.zeros_like(leaf)) + taint.astype(leaf.dtype) for i, leaf in enumerate(leaves)]
+    tainted = [guard(moving.get(i, jnp.zeros_like(leaf))) for i, leaf in enumerate(leaves)]
     return outputs, jax.tree.unflatten(treedef, tainted)
 
 

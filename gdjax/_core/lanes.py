@@ -33,7 +33,9 @@ def in_groups(fn: Callable[[PyTree], PyTree], inputs: PyTree, width: int) -> PyT
         else:
             # The last group is filled up with copies of the last lane.
             members = jnp.minimum(jnp.arange(-(-lanes // group) * group), lanes - 1).reshape(-1, group)
-            outputs = jax.lax.map(lambda rows: together(jax.tree.map(lambda leaf: leaf[rows], varying)), members)
+            outputs = jax.lax.map(
+                lambda rows: together(jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], varying)), members
+            )
             outputs = jax.tree.map(lambda leaf: leaf.reshape(members.size, *leaf.shape[2:])[:lanes], outputs)
         return outputs, jax.tree.map(lambda _: True, outputs)
 

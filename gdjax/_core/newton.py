@@ -103,7 +103,9 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
         # On the face, r is the gradient of f + h. Computed as that, it is free of the rounding of x.
         along, precise = face(r), face(grad + unit * term.slope(backward(z)))
         along = jnp.where(tree.norm(precise - along) <= rounding, precise, along)
-        solution = curvature.solve(unit, face, face(hessian(r)) - along, aim)
+        right = face(hessian(r)) - along
+        solution = curvature.solve(unit, face, right, aim)
+        solution = solution._replace(solved=solution.solved | (tree.norm(right) <= rounding / 16))
         delta = face(solution.x) - r
         change = hessian(delta)
 
@@ -139,6 +141,8 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
     noise = 4 * problem.eps * (tree.abs_dot(point.grad, abs(x) + abs(target)) + penalties[0] + penalties[1])
     # At the model's minimiser the slope is at most −dᵀHd, which is known when the slope is lost in rounding.
     slope = jnp.where(abs(slope) <= noise, -abs(bend), slope)
+    # On a curved boundary, a concave f climbs along the chord before it falls. What counts is the end.
+    slope = jnp.where((slope > 0) & (bend < 0), jnp.minimum(slope + bend / 2, 0), slope)
     # If the search for the face was cut short, the full step on the first face is the safer estimate.
     doubt = jnp.where(model.done, 0, model.first.x)
     decrement = jnp.maximum(abs(slope), abs(tree.inner(doubt, residual(zero, unit * point.grad))))

@@ -71,7 +71,7 @@ def examine(
     saddle = step.solution.saddle
     back = jnp.where(x != start.x, start.x - x, jnp.where(x != 0, x, 1))
     flat = hessian.bends * back * back + abs(point.grad * back) <= 64 * eps * (abs(point.value) + eps * drop)
-    if isinstance(hessian, curvature.Dense):
+    if not problem.convex:
         # Curvature far below its mean since the start may be on its way to 0, as at an inflection.
         bent = hessian.bends * abs(back) + abs(hessian.product(start.x - x))
         flat |= bent < jnp.minimum(100 * tol, 0.01) * abs(start.grad - point.grad)
@@ -85,8 +85,8 @@ def examine(
     dead = jnp.all((hessian.bends == 0) & (point.grad == 0)) & ~jnp.all(probe.rose)
     plateau = dead & _may_underflow(problem)
     # On a boundary, the ways down from a saddle may all lead out of the set.
-    sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down))
-    products = hessian.products + step.solution.products
+    sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down) & (not problem.convex))
+    products = hessian.products + step.solution.products + (x.size > curvature.DENSE and not problem.convex)
     return Finding(step._replace(line=line), close & sound, exact, faint & sound, plateau & ~escaped, escaped, products)
 
 
@@ -102,11 +102,11 @@ class _Probe(NamedTuple):
 def _probe(
     problem: Problem, point: Point, way: Array, hessian: curvature.Dense | curvature.Krylov, noise: Array, wanted: Array
 ) -> _Probe:
-    """The lowest of the points x ± way/4ᵏ."""
+    """The lowest of the points x ± way/4ᵏ, and then of the same with random weights on the entries of `way`."""
 
     def look(i: Array, best: _Probe) -> _Probe:
-        t = (1 - 2 * (i % 2)) * jnp.exp2(-2 * (i // 2).astype(way.dtype))
-        x = problem.term.project(point.x + t * way)
+        t = (1 - 2 * (i % 2)) * jnp.exp2(-2 * (i // 2 % _PROBE_SCALES).astype(way.dtype))
+        x = problem.term.project(point.x + t * way * jnp.where(i < 2 * _PROBE_SCALES, 1, curvature.scatter(way, i)))
         value = problem.total(problem.evaluate(x))
         lower = jnp.isfinite(value) & (value < best.value)
         rose = best.rose | ((jnp.arange(2) == i % 2) & ~(value <= point.value + noise))
@@ -117,4 +117,4 @@ def _probe(
         return _Probe(jnp.where(lower, x, best.x), jnp.where(lower, value, best.value), rose, curves_down)
 
     nothing = _Probe(point.x, point.value, jnp.zeros(2, bool), jnp.array(False))
-    return jax.lax.fori_loop(0, jnp.where(wanted, 2 * _PROBE_SCALES, 0), look, nothing)
+    return jax.lax.fori_loop(0, jnp.where(wanted, 4 * _PROBE_SCALES, 0), look, nothing)

@@ -10,6 +10,7 @@ from gdjax._core import certificate, loop, tree
 from gdjax._core.node import Node, static
 from gdjax._core.problem import Point, Problem
 from gdjax._core.result import RUNNING, History, Result, Status
+from gdjax._core.stopping import may_have_kinks
 from gdjax._core.tree import PyTree
 from gdjax.averaging import POWERS, Mean
 from gdjax.step_sizes import Rule
@@ -136,12 +137,16 @@ class Descent(Node):
         sample = problem.replace(objective=problem.objective.sample())
         points = self._candidates(sample, state, start=state.start["x"])
         start, last, answer = points["start"], points["last"], points[self.output]
-        blown_up = (
-            (problem.total(last) > problem.total(start))
-            & (tree.norm(last.grad) > _BLOW_UP * tree.norm(start.grad))
-            & (tree.norm(last.x) > _BLOW_UP * tree.norm(start.x))
-            & (tree.norm(start.grad) > 0)
-        )
+        rose = problem.total(last) > problem.total(start)
+        steepening = tree.ratio(tree.norm(last.grad), tree.norm(start.grad))
+        blown_up = rose & (steepening > _BLOW_UP) & (tree.norm(last.x) > _BLOW_UP * tree.norm(start.x))
+        if not (batched or may_have_kinks(problem)) and self.rule.proportional:
+            # Far from the origin, a smooth f can blow up for long before x grows.
+            blown_up |= (
+                rose
+                & (steepening > 10 * _BLOW_UP)
+                & (tree.norm(tree.sub(last.x, start.x)) > problem.eps**0.5 * tree.norm(start.x))
+            )
         if batched or not self.rule.proportional:
             # Noise, or steps of a set length, can do all that to a run that began near an optimum at 0.
             blown_up &= tree.max_abs(last.x) > _BLOW_UP

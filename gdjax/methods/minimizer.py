@@ -135,7 +135,9 @@ class Minimizer(Node):
         stride, length, terms = _sizes(s, new.x, old.grad * old.x)
         rise, bend, noise = new.value - old.value, tree.inner(y, line.direction), self._noise(state, terms)
         huge = float(jnp.finfo(t.dtype).max) ** 0.75
-        runaway = (new.value < -huge + jnp.minimum(1e3 * state.start.value, 0)) | (stride > huge)
+        plunges = rise < -1e3 * abs(old.value)
+        runaway = (new.value < -huge + jnp.minimum(1e3 * state.start.value, 0)) | ((stride > huge) & plunges)
+        rise = jnp.where((stride > huge) & ~runaway, jnp.inf, rise)
         grow = problem.free & (self.method.monotone | state.on_newton) & ~runaway
         outcome = line_search.judge(line, state.search, rise, bend, noise, stride > 0, grow)
 
@@ -188,7 +190,7 @@ class Minimizer(Node):
         kinked = stopping.may_have_kinks(problem) & ~state.trusted
         gain = last.value - point.value
         crawling = self.gives_way & kinked & (gain < 0.01 * newton.decrement)
-        progress = ((gain > noise) & ~crawling) | (newton.decrement < last.decrement / 4)
+        progress = ((gain > noise) & ~crawling) | ((newton.decrement < last.decrement / 4) & ~newton.solution.saddle)
         idle = jnp.where(progress, 0, last.idle + jnp.where(due & ~crawling & ~found.faint, 1, 4))
         endings = [
             (close & jnp.all(newton.line.direction == 0), Status.CONVERGED),
@@ -205,6 +207,7 @@ class Minimizer(Node):
         period = jnp.where(kinked, jnp.minimum(last.period, 2**28) * 2, self._period(point.x.size))
         claim = jnp.where(close, jnp.where(found.exact, jnp.inf, 0.4 * newton.decrement), -1)
         decrement = jnp.where(gain > noise, newton.decrement, jnp.fmin(newton.decrement, last.decrement))
+        decrement = jnp.where(newton.solution.saddle, last.decrement, decrement)  # a shifted one says too little
         products, rest = last.products + found.products, jnp.where(due, last.rest, last.rest / 10)
         value = jnp.minimum(point.value, last.value)
         return state._replace(

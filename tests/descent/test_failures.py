@@ -28,13 +28,16 @@ def test_leaving_the_domain_returns_the_best_point_at_hand():
     assert (r.x, r.value) == (2, 2)
 
 
+def test_blowing_up_far_from_the_origin():
+    with pytest.warns(ConvergenceWarning, match="DIVERGED"):
+        assert gdjax.gradient_descent(lambda x: (x - 1000) ** 2, 999, steps=50, step_size=1.1).value <= 1
+
+
 def test_oscillating_at_a_kink_is_not_divergence():
     assert gdjax.gradient_descent(jnp.abs, 1e-6, steps=11, step_size=1).status == Status.COMPLETED
 
 
-@pytest.mark.parametrize(
-    "f", [lambda x: jnp.sum(x - 2 * jnp.sqrt(x)), jnp.linalg.norm, lambda x: bowl(x) + jnp.nan]
-)
+@pytest.mark.parametrize("f", [lambda x: jnp.sum(x - 2 * jnp.sqrt(x)), jnp.linalg.norm, lambda x: bowl(x) + jnp.nan])
 def test_a_bad_start_is_returned(f):
     with pytest.warns(ConvergenceWarning, match="BAD_START.*not finite at x0"):
         r = gdjax.gradient_descent(f, np.zeros(2), steps=10, step_size=0.1)

@@ -165,6 +165,30 @@ def test_saddles_are_left(n, constraint):
     assert r.converged and r.value < 1e-10
 
 
+@pytest.mark.parametrize(
+    ("f", "n"), [(lambda x: x[0] ** 4 - x[1] ** 4, 2), (lambda x: x[0] ** 3 + jnp.sum(x[1:] ** 2), 100)]
+)
+def test_degenerate_saddles_are_not_convergence(f, n):
+    with pytest.warns(ConvergenceWarning):
+        assert not gdjax.minimize(f, np.full(n, n > 2)).converged
+
+
+@pytest.mark.parametrize("spread", [0.0, 1.0], ids=["from the saddle at 0", "from anywhere"])
+def test_matrix_factorisation(dtype, spread):
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        M, x0 = rng.normal(size=(6, 6)), spread * rng.normal(size=(2, 6, 2))
+        r = gdjax.minimize(lambda x, M: jnp.sum((x[0] @ x[1].T - M) ** 2), x0, args=(M,))
+        assert r.converged and r.value == pytest.approx(np.sum(np.linalg.svd(M)[1][2:] ** 2), rel=1e-5)
+
+
+def test_an_indefinite_quadratic_on_a_ball():
+    for seed in range(8):
+        A = np.random.default_rng(seed).normal(size=(100, 100))
+        r = gdjax.minimize(lambda x, A: x @ A @ x, np.ones(100), args=(A,), constraint=sets.L2Ball(1))
+        assert r.converged and r.value == pytest.approx(np.linalg.eigvalsh(A + A.T)[0] / 2, rel=1e-5)
+
+
 def test_a_saddle_on_the_boundary_is_left_and_a_corner_is_kept():
     solved(gdjax.minimize(lambda x: -jnp.sum(x**2), [0.0], constraint=sets.Box(0, 1)), [1])
     solved(gdjax.minimize(lambda x: x[0] * x[1], [0, 0], constraint=sets.NonNegative()), [0, 0])
