@@ -12,7 +12,9 @@ DOCS = Path(__file__).parents[1] / "docs"
 def ratios(page):
     """The last column of each table that has ratios, by its heading."""
     sections = re.findall(r"^### (.*)\n((?:(?!^#).*\n)*)", page, re.MULTILINE)
-    found = {title: re.findall(r"\| ([\d.,]+) \|$", text, re.MULTILINE) for title, text in sections if "ratio |" in text}
+    found = {
+        title: re.findall(r"\| ([\d.,]+) \|$", text, re.MULTILINE) for title, text in sections if "ratio |" in text
+    }
     numbers = {title: [float(cell.replace(",", "")) for cell in cells] for title, cells in found.items()}
     return {title.split(":")[0]: [v for v in values if v] for title, values in numbers.items() if any(values)}
 

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._core import checks, sharding, tree
+from gdjax._core import checks, frames, sharding, tree
 from gdjax._core.node import Node, static
 from gdjax._core.problem import Function, Objective, Point
 from gdjax._core.tree import PyTree
-from gdjax.sets import frames
 
 _MOST_ROWS, _LARGEST_BATCH = 2**29, 2**22
 """Positions in an epoch are 32-bit integers."""

@@ -41,7 +41,7 @@ def work(address, process):
     full = gdjax.gradient_descent(loss, np.zeros(3), args=(data,), steps=60, step_size=0.2, output="last", history=20)
     batches = gdjax.Minibatches(data, size=100, key=0)
     noisy = gdjax.gradient_descent(
-        loss, np.zeros(3), data=batches, steps=200, optimizer=optax.adam(0.05), output="weighted"
+        loss, np.zeros(3), data=batches, steps=600, optimizer=optax.adam(0.02), output="weighted"
     )
     print(f"process {process}: all rows {full.x.tolist()}, minibatches {noisy.x.tolist()}", flush=True)
     jax.distributed.shutdown()

@@ -23,6 +23,7 @@ def test_an_active_bound_and_a_captured_value(jacobian):
 
 
 @pytest.mark.parametrize("n", [20, 300])
+@pytest.mark.slow
 def test_an_ill_conditioned_quadratic(dtype, n):
     basis = np.linalg.qr(np.random.default_rng(0).normal(size=(n, n)))[0]
     H = basis * np.logspace(0, 4, n) @ basis.T
@@ -51,6 +52,7 @@ TERMS = {
 
 
 @pytest.mark.parametrize("term", TERMS)
+@pytest.mark.slow
 def test_sets_and_penalties_against_finite_differences(x64, term):
     def outputs(p):
         f = lambda w, y: jnp.sum(jnp.sqrt(1 + (X @ w - y) ** 2)) + p[2] * w @ w  # noqa: E731
@@ -73,6 +75,7 @@ def test_second_derivatives(dtype):
     np.testing.assert_allclose(jax.jit(jax.hessian(solve))(2.0), [-1 / 4, -1 / 2], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_second_derivatives_on_a_curved_boundary(x64):
     def solve(p):
         r = nearest(jnp.array([p[0], 4]), constraint=sets.L2Ball(p[1]))
@@ -156,6 +159,7 @@ def test_many_starts_find_both_minima():
 
 
 @pytest.mark.parametrize("steps", [5, 601])
+@pytest.mark.slow
 def test_descent_differentiates_through_its_steps(dtype, steps):
     def mean(size, x0, c):
         return gdjax.gradient_descent(lambda x: (x - c) ** 2 / 2, x0, steps=steps, step_size=size).x

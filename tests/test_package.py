@@ -52,6 +52,7 @@ assert callable(gdjax.plot.convergence) and gdjax.sklearn.GDRegressor
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
 )
+@pytest.mark.slow
 def test_the_manual_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
@@ -73,6 +74,7 @@ def test_the_quickstart(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_the_notebooks_run(notebook):
     nbclient = pytest.importorskip("nbclient", reason="install the extra `notebooks`")
     nbformat = pytest.importorskip("nbformat")

@@ -15,6 +15,8 @@ import gdjax
 from benchmarks import datasets, harness, peers
 
 PEER_TOL = 1e-12
+SLOW = ("DIAMON", "DMN")
+"""These fits take many minutes for each solver, and run only when `--only` names them."""
 
 
 def outcomes(f, x0, bounds=None):
@@ -64,6 +66,9 @@ def cutest_problems(only=""):
 
     for problem in (*sif2jax.unconstrained_minimisation_problems, *sif2jax.bounded_minimisation_problems):
         if problem.name[0] > "K" or only not in problem.name or problem.num_variables() > 100:
+            continue
+        if problem.name.startswith(SLOW) and not only:
+            print(f"| {problem.name} | not run | – | – | – |")
             continue
         x0, unravel = ravel_pytree(problem.y0)
         bounds = getattr(problem, "bounds", None)

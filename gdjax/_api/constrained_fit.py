@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from gdjax._api import minimize, pose
-from gdjax._core import certificate, tracing, tree
+from gdjax._core import certificate, programs, tracing, tree
 from gdjax._core.problem import Problem
 from gdjax._core.result import Result, Status
 from gdjax.methods import linear
@@ -53,7 +53,7 @@ def fit(source: Source, target: Array, constraint: Any, penalty: Any, options: l
     return result
 
 
-@jax.jit
+@programs.jit
 def _fit_traced(problem: Problem, w: Array, options: linear.Options) -> Result:
     """The same two rounds as a loop, so that the method is compiled once."""
     fixed: Any = jax.lax.stop_gradient(problem)
@@ -106,7 +106,7 @@ def _after(before: Result, result: Result) -> Result:
     return result.replace(steps=before.steps + result.steps, grad_evals=before.grad_evals + result.grad_evals)
 
 
-@jax.jit
+@programs.jit
 def _model(full: Any, factor: Whitening, model: LeastSquares | None, w: Array) -> tuple[LeastSquares, Array]:
     """The small problem whose gradient at w is the true one, and whether it will need that at its solution too."""
     R = Dense(factor.R)
@@ -118,7 +118,7 @@ def _model(full: Any, factor: Whitening, model: LeastSquares | None, w: Array) -
     return LeastSquares(factor.R, c), eps * factor.gain**2 > eps**0.6 / 8
 
 
-@jax.jit
+@programs.jit
 def _finish(problem: Problem, result: Result) -> Result:
     """The value, the residual and the gap come from X itself."""
     point = problem.evaluate(result.x)

@@ -15,9 +15,12 @@ from gdjax._core.result import History, Result, Status, warn_of_failure
 from gdjax._core.tree import PyTree
 from gdjax.methods import BFGS, LBFGS, Spectral, Subgradient
 from gdjax.methods.base import Method
+from gdjax.methods.minimizer import Strategy
 from gdjax.methods.stage import Stage
 
 _MAX_STEPS = 20_000
+_DENSE_IF_HARD = 320
+"""The largest n at which the Hessian is formed for a constrained problem that its products did not solve."""
 _BFGS_FOR_KINKS = 1000
 """The largest n at which an n × n matrix is worth its cost among kinks."""
 _BFGS_LIMIT = 20_000
@@ -112,33 +115,42 @@ def run(
     every = pose.record_interval(history)
     max_steps = _MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps)
     tol = (1e-7 if problem.eps < 1e-10 else 1e-4) if tol is None else checks.number("tol", tol)
-    first, second = _choose(problem, flat.Layout.of(x).size, method)
+    n = flat.Layout.of(x).size
+    first, *others = _default(problem, n) if method is None else _named(problem, n, method)
 
     def complete(stage: Stage) -> Result:
         report = functools.partial(_report, stage)
         return loop.run(stage, _init(stage), max_steps, report, every=every, progress=progress)
 
-    def both(stage: Stage) -> Result:
+    def in_turn(stage: Stage) -> Result:
         result = complete(stage)
-        if second is None or not (checks.is_traced(result.status) or result.status == Status.STALLED):
-            return result
-        later = complete(stage.replace(method=second, gives_way=False, before=result.replace(history=None)))
-        return later.replace(history=result.history and later.history and _join(result.history, later.history))
+        for strategy in others:
+            if checks.is_traced(result.status) or result.status == Status.STALLED:
+                later = complete(stage.replace(strategy=strategy, before=result.replace(history=None)))
+                result = later.replace(
+                    history=result.history and later.history and _join(result.history, later.history)
+                )
+        return result
 
-    stage = Stage(problem, x, first, tol, np.int32(max_steps), gives_way=second is not None)
+    stage = Stage(problem, x, first, tol, np.int32(max_steps))
     if not tracing.is_tracing():
-        return both(stage)
-    result = lanes.in_groups(both, jax.lax.stop_gradient(stage), max(problem.objective.width, tree.size(x)))
+        return in_turn(stage)
+    result = lanes.in_groups(in_turn, jax.lax.stop_gradient(stage), max(problem.objective.width, tree.size(x)))
     return differentiable(problem, result, x)
 
 
-def _choose(problem: Problem, n: int, method: Any) -> tuple[Method, Method | None]:
-    """The method, and another to take over should it stall among kinks."""
-    if method is None:
-        method = Spectral() if not problem.free else BFGS() if n <= curvature.DENSE else LBFGS()
-        if isinstance(method, BFGS) or not stopping.may_have_kinks(problem):
-            return method, None
-        return method, BFGS() if n <= _BFGS_FOR_KINKS else Subgradient()
+def _default(problem: Problem, n: int) -> list[Strategy]:
+    """What to try first, and what takes over each time that the one before stalls."""
+    small, kinks = n <= curvature.DENSE, stopping.may_have_kinks(problem)
+    if problem.free and small:
+        return [Strategy(BFGS(), dense=True)]
+    strategies = [Strategy(LBFGS() if problem.free else Spectral(), small, kinks)]
+    if not (problem.free or small) and n <= _DENSE_IF_HARD:
+        strategies = [strategies[0].replace(budget=1000), strategies[0].replace(dense=True)]
+    return strategies + [Strategy(BFGS() if n <= _BFGS_FOR_KINKS else Subgradient(), small)] * kinks
+
+
+def _named(problem: Problem, n: int, method: Any) -> list[Strategy]:
     if not isinstance(method, Method):
         raise TypeError(f"`method` must be one of `gdjax.methods`, such as LBFGS(), but got {checks.describe(method)}.")
     if not (problem.free or method.proximal):
@@ -147,7 +159,7 @@ def _choose(problem: Problem, n: int, method: Any) -> tuple[Method, Method | Non
         )
     if isinstance(method, BFGS) and n > _BFGS_LIMIT:
         raise ValueError(f"BFGS keeps an n × n matrix, and is limited to n = {_BFGS_LIMIT}; x has {n}. Use LBFGS().")
-    return method, None
+    return [Strategy(method, n <= curvature.DENSE)]
 
 
 def _join(first: History, second: History) -> History:

@@ -10,12 +10,11 @@ from jax import Array
 
 from gdjax import penalties
 from gdjax._api import constrained_fit, solve, tables
-from gdjax._core import checks, sharding, tree
+from gdjax._core import checks, frames, sharding, tree
 from gdjax._core.node import Node, static
 from gdjax._core.result import Result, Status, warn_of_failure
 from gdjax.objectives import design, sparse
 from gdjax.objectives.matrix import per_row
-from gdjax.sets import frames
 
 _ADVICE = {
     Status.MAX_STEPS: "the weights are not yet the best. Raise `max_steps`, or loosen `tol`.",

@@ -10,12 +10,11 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from gdjax._api import pose, tables
-from gdjax._core import checks, sharding, tracing, tree
+from gdjax._core import checks, frames, sharding, tracing, tree
 from gdjax._core.result import Result, Status, warn_of_failure
 from gdjax.methods import linear, linear_derivatives, preconditioners
 from gdjax.objectives import design, host, sparse
 from gdjax.objectives.matrix import Dense, Matrix, Operator
-from gdjax.sets import frames
 
 _TOO_FEW = "the residual is still {residual:.2g}. Raise `max_steps`, loosen `tol`, or pass a better `preconditioner`."
 _ADVICE = {

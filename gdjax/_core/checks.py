@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax._core import tree
+from gdjax._core import frames, tree
 from gdjax._core.tree import PyTree
 
 
@@ -45,10 +45,9 @@ def point(name: str, x: PyTree) -> PyTree:
     def convert(path: Any, leaf: Any) -> jax.Array:
         where = name + jax.tree_util.keystr(path)
         if not isinstance(leaf, jax.Array | numbers.Number):
-            try:
-                leaf = np.asarray(leaf)
-            except ValueError:
-                raise ValueError(f"`{where}` has rows of different lengths. Pass a tuple of arrays.") from None
+            if isinstance(leaf, list) and len({np.shape(row) for row in leaf}) > 1:
+                raise ValueError(f"`{where}` has rows of different lengths. Pass a tuple of arrays.")
+            leaf = frames.as_array(where, leaf)
             if leaf.dtype.kind in "OSUMm":
                 raise TypeError(
                     f"`{where}` is not numeric. Pass only the numbers to optimise, and close over the rest "

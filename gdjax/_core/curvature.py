@@ -14,7 +14,7 @@ from gdjax._core import tree
 from gdjax._core.problem import Point, Problem
 
 DENSE = 64
-"""The largest n for which the Hessian is formed, and so the largest for which saddles are ruled out."""
+"""The largest n for which the Hessian is always formed, and so the largest for which saddles are ruled out."""
 _MOST_ENTRIES = 2**22
 """Columns of the Hessian are computed in groups, whose intermediate arrays have at most this many entries."""
 _PROBES = 3
@@ -69,12 +69,12 @@ def typical(sizes: Array) -> Array:
     return jnp.where(jnp.any(sizes > 0), jnp.maximum(sizes, jnp.max(sizes) / 1000), 1)
 
 
-def measure(problem: Problem, point: Point, sizes: Array, effort: Array) -> "Dense | Krylov":
+def measure(problem: Problem, point: Point, sizes: Array, effort: Array, dense: bool) -> "Dense | Krylov":
     """The curvature of f at the point. `sizes` are typical of each entry of x; `effort` is the work so far."""
     product, error = linearize(lambda x: problem.evaluate(x).grad, point.x, sizes, problem.eps, problem.term.project)
     # Where f is straight, take the curvature at which a step is as long as x.
     straight = jnp.where(point.grad == 0, 1 / sizes, abs(point.grad)) / sizes
-    if point.x.size <= DENSE:
+    if dense:
         return Dense(product, error, straight, max(1, _MOST_ENTRIES // problem.objective.width))
     return Krylov(product, error, straight, effort, problem.convex)
 
@@ -85,7 +85,7 @@ def _on_face(product: Linear, face: Linear | None) -> Linear:
     def operator(v: Array) -> Array:
         assert face is not None
         along = face(v)
-        # The last term gives the directions off the face a curvature, or rounding error in them could not be solved for.
+        # The last term bends the directions off the face, or rounding error in them could not be solved for.
         return face(product(along) + (v - along)) + (v - along) / 256
 
     return product if face is None else operator

@@ -103,8 +103,8 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array) -> Array:
     sizes = curvature.typical(abs(at))
     offset = jax.lax.stop_gradient(problem.term.project(at + 2 * problem.eps * sizes) - at)
     fixed = jax.lax.stop_gradient(problem.replace(objective=_Beside(problem.objective, offset)))
-    point = fixed.evaluate(at)
-    hessian = curvature.measure(fixed.replace(convex=True), point, sizes, jnp.int32(100))
+    point, dense = fixed.evaluate(at), x.size <= curvature.DENSE
+    hessian = curvature.measure(fixed.replace(convex=True), point, sizes, jnp.int32(100), dense)
     steps = 1 / hessian.diagonal if problem.free else newton.safe_steps(fixed, point, hessian, sizes)
     unit = jnp.sqrt(steps)
     jacobian = jax.linearize(lambda z: fixed.term.prox(z, steps), at - steps * point.grad)[1]

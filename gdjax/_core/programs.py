@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-KEPT = 96
+KEPT = 112
 """A problem takes three to six."""
 
 

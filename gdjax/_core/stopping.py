@@ -44,7 +44,7 @@ class Finding(NamedTuple):
 
 
 def examine(
-    problem: Problem, point: Point, start: Point, noise: Array, tol: Array, effort: Array, stuck: Array
+    problem: Problem, point: Point, start: Point, noise: Array, tol: Array, effort: Array, stuck: Array, dense: bool
 ) -> Finding:
     """Measure the curvature at the point, and judge the point by its Newton step.
 
@@ -52,7 +52,7 @@ def examine(
     """
     x, eps = point.x, problem.eps
     sizes = curvature.typical(abs(x) + abs(x - start.x) / 8)
-    hessian = curvature.measure(problem, point, sizes, effort)
+    hessian = curvature.measure(problem, point, sizes, effort, dense)
     step = newton.step(problem, point, hessian, sizes, tol)
     decrement, drop = step.decrement, start.value - point.value
 
@@ -86,7 +86,7 @@ def examine(
     plateau = dead & _may_underflow(problem)
     # On a boundary, the ways down from a saddle may all lead out of the set.
     sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down) & (not problem.convex))
-    products = hessian.products + step.solution.products + (x.size > curvature.DENSE and not problem.convex)
+    products = hessian.products + step.solution.products + (not (dense or problem.convex))
     return Finding(step._replace(line=line), close & sound, exact, faint & sound, plateau & ~escaped, escaped, products)
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from gdjax._core import sharding
+from gdjax._core import frames, sharding
 from gdjax._core.node import Node, static
 from gdjax._core.sharding import is_tracing
 from gdjax._core.tree import PyTree
@@ -80,7 +80,7 @@ def lift(fn: Callable[..., PyTree], *examples: PyTree, args: tuple[Any, ...] = (
     `order` is the number of times that the package will differentiate the result.
     """
     leaves, treedef = jax.tree.flatten(args)
-    data = {i: _as_data(leaf) for i, leaf in enumerate(leaves) if _is_data(leaf)}
+    data = {i: array for i, leaf in enumerate(leaves) if (array := _as_data(leaf)) is not None}
 
     def wrapper(data: dict[int, Any], *inputs: PyTree) -> PyTree:  # new on each call, so never cached
         return fn(*inputs, *jax.tree.unflatten(treedef, [data.get(i, leaf) for i, leaf in enumerate(leaves)]))
@@ -97,14 +97,14 @@ def lift(fn: Callable[..., PyTree], *examples: PyTree, args: tuple[Any, ...] = (
     return Lifted([jnp.asarray(c) if isinstance(c, np.ndarray) else c for c in constants], program)
 
 
-def _is_data(leaf: Any) -> bool:
-    if isinstance(leaf, float | complex | jax.Array):
-        return True
-    return hasattr(leaf, "__array__") and not isinstance(leaf, type) and np.asarray(leaf).dtype.kind not in "OSU"
-
-
 def _as_data(leaf: Any) -> Any:
-    return leaf if isinstance(leaf, float | complex | jax.Array) else np.asarray(leaf)
+    """A float or a numeric array, or None for anything else."""
+    if isinstance(leaf, float | complex | jax.Array):
+        return leaf
+    if not hasattr(leaf, "__array__") or isinstance(leaf, type):
+        return None
+    array = frames.as_array("args", leaf)
+    return None if array.dtype.kind in "OSUMm" else array
 
 
 def _is_float(aval: Any) -> bool:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._core import checks, loop, sharding, tracing, tree
+from gdjax._core import checks, loop, programs, sharding, tracing, tree
 from gdjax._core.node import Node, static
 from gdjax._core.result import Result, Status
 from gdjax.methods import multigrid, preconditioners, whitening
@@ -28,7 +28,7 @@ _FACTORED_DENSE = 8192
 SMALL = 256
 """Up to this order, any factorisation of a dense matrix costs less than compiling a stage that may not run."""
 
-_init, _report = jax.jit(ConjugateGradients.init), jax.jit(ConjugateGradients.report)
+_init, _report = programs.jit(ConjugateGradients.init), programs.jit(ConjugateGradients.report)
 
 
 class Options(Node):
@@ -191,7 +191,7 @@ def _unfinished(result: Result, limit: int) -> Any:
     return ((status == Status.MAX_STEPS) | (status == Status.STALLED)) & (steps < limit)
 
 
-@jax.jit
+@programs.jit
 def _judge(equations: Equations, fit: Result, norms: Array) -> Result:
     """A least-squares fit solves a square system only if it leaves no residual."""
     unit = power_of_two(equations.size())

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import implicit, tree
+from gdjax._core import implicit, programs, tree
 from gdjax._core.result import Result
 from gdjax.methods import linear, whitening
 from gdjax.methods.equations import NormalEquations
@@ -39,7 +39,7 @@ class Fit(NamedTuple):
         return product if self.ridge is None else product + self.ridge * v
 
 
-@jax.jit
+@programs.jit
 def square(A: Matrix, b: Array, x0: Array | None, preconditioner: Any, options: linear.Options) -> Result:
     """`linear.square`, differentiable with respect to A and b."""
     fixed = jax.lax.stop_gradient((A, b, x0, preconditioner, options))
@@ -48,7 +48,7 @@ def square(A: Matrix, b: Array, x0: Array | None, preconditioner: Any, options: 
     return result.replace(x=x, value=_same(result.value, tree.dot(x, A.dot(x) / 2 - b)))
 
 
-@jax.jit
+@programs.jit
 def least_squares(fit: Fit, x0: Array | None, options: linear.Options) -> Result:
     """`linear.least_squares`, differentiable with respect to the fit's numbers."""
     A, b, ridge = jax.lax.stop_gradient(fit)
@@ -100,7 +100,7 @@ def _solution_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
     return x, jax.lax.custom_linear_solve(system[0].dot, right, solver(False), solver(True))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(programs.jit, static_argnums=(3,))
 def _resolve(A: Matrix, b: Array, given: Any, transposed: bool) -> tuple[Array, Array]:
     matrix, options = A.T if transposed else A, linear.Options()
     if A.full and len(b) <= linear.SMALL:
@@ -153,7 +153,7 @@ _minimiser.defjvp(_minimiser_jvp, symbolic_zeros=True)
 _least_value.defjvp(_least_value_jvp, symbolic_zeros=True)
 
 
-@jax.jit
+@programs.jit
 def _inspect(fit: Fit) -> tuple[Any, Array, Array]:
     """A preconditioner, whether the Hessian is singular, and whether a derivative can be had."""
     rows, n = fit.A.shape
@@ -169,7 +169,7 @@ def _inspect(fit: Fit) -> tuple[Any, Array, Array]:
     return scaling, jnp.array(False), _invert(fit, scaling, probe).converged
 
 
-@jax.jit
+@programs.jit
 def _invert(fit: Fit, preconditioner: Any, right: Array) -> Result:
     tol = 1e-10 if right.dtype == jnp.float64 else 1e-5
     zero = jnp.zeros((fit.A.shape[0], *right.shape[1:]), right.dtype)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import curvature, line_search, loop, stopping, tree
+from gdjax._core import line_search, loop, stopping, tree
 from gdjax._core.line_search import Line, Search
 from gdjax._core.node import Node, static
 from gdjax._core.problem import Point, Problem
@@ -67,15 +67,27 @@ class State(NamedTuple):
         return self.point.x
 
 
-class Minimizer(Node):
-    """A method on a problem whose x is one real vector."""
-
-    problem: Problem
+class Strategy(Node):
     method: Method
-    tol: Array
-    max_steps: Array
+    dense: bool = static()
+    """Whether to form the Hessian."""
     gives_way: bool = static(default=False)
     """Whether to stall early among kinks, because a method for them follows."""
+    budget: int = static(default=2**31 - 1)
+    """The gradients and Hessian products after which to stall, because something stronger follows."""
+
+
+class Minimizer(Node):
+    """A strategy on a problem whose x is one real vector."""
+
+    problem: Problem
+    strategy: Strategy
+    tol: Array
+    max_steps: Array
+
+    @property
+    def method(self) -> Method:
+        return self.strategy.method
 
     def init(self, x0: Array) -> State:
         point, status = self.problem.start(x0)
@@ -105,7 +117,7 @@ class Minimizer(Node):
         """The number of steps that cost about as much as a measurement of the curvature."""
         if not self.method.buys_curvature:
             return 200 + n
-        if n > curvature.DENSE:
+        if not self.strategy.dense:
             return 150
         return 5 + n // 4 if self.problem.free else 20 + n
 
@@ -183,19 +195,20 @@ class Minimizer(Node):
         # A step taken in passing gets a share of the work so far. A verdict gets what it needs.
         effort = jnp.where(due, state.evals // 2, 100 + state.evals + last.products)
         effort = jnp.minimum(effort, 10 * point.x.size)
-        found = stopping.examine(problem, point, state.start, noise, self.tol, effort, ~due)
+        found = stopping.examine(problem, point, state.start, noise, self.tol, effort, ~due, self.strategy.dense)
         # A start may sit on a sharp bend that one real step would leave behind.
         newton, close = found.newton, found.close & (state.evals > 1)
 
         kinked = stopping.may_have_kinks(problem) & ~state.trusted
         gain = last.value - point.value
-        crawling = self.gives_way & kinked & (gain < 0.01 * newton.decrement)
+        crawling = self.strategy.gives_way & kinked & (gain < 0.01 * newton.decrement)
         progress = ((gain > noise) & ~crawling) | ((newton.decrement < last.decrement / 4) & ~newton.solution.saddle)
         idle = jnp.where(progress, 0, last.idle + jnp.where(due & ~crawling & ~found.faint, 1, 4))
+        spent = state.evals + last.products > self.strategy.budget
         endings = [
             (close & jnp.all(newton.line.direction == 0), Status.CONVERGED),
             (found.faint & ~progress & (newton.decrement <= 16 * last.decrement), Status.CONVERGED),
-            (found.plateau | (idle >= _PATIENCE), Status.STALLED),
+            (found.plateau | (idle >= _PATIENCE) | (spent & ~close), Status.STALLED),
         ]
 
         # Away from a minimum the Hessian may be indefinite, and then the method's own line is the better one.

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._core import tree
+from gdjax._core import programs, tree
 from gdjax._core.node import Node, static
 from gdjax.methods import preconditioners
 from gdjax.objectives.matrix import Dense, Matrix
@@ -75,7 +75,7 @@ def _grid(n: int, offsets: tuple[int, ...]) -> Grid | None:
     return None
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(programs.jit, static_argnums=(1,))
 def multigrid(A: Diagonals, grid: Grid) -> Multigrid:
     moves = _moves(grid)
     stencil = {moves[offset]: band.reshape(grid) for offset, band in zip(A.offsets, A.bands, strict=True)}

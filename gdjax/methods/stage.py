@@ -7,13 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax._core import certificate, flat, tree
-from gdjax._core.node import Node, static
+from gdjax._core.node import Node
 from gdjax._core.problem import Objective, Point, Problem
 from gdjax._core.prox import Free
 from gdjax._core.result import RUNNING, History, Result, Status
 from gdjax._core.tree import PyTree
-from gdjax.methods.base import Method
-from gdjax.methods.minimizer import Minimizer, State
+from gdjax.methods.minimizer import Minimizer, State, Strategy
 
 
 class _Unfolded(Objective):
@@ -42,10 +41,9 @@ class Stage(Node):
     problem: Problem
     x0: PyTree
     """The caller's start, in the dtype of the run."""
-    method: Method
+    strategy: Strategy
     tol: Any
     max_steps: Any
-    gives_way: bool = static(default=False)
     before: Result | None = None
     """The outcome of an earlier stage. This one runs only if that one stalled, and from its point."""
 
@@ -55,7 +53,7 @@ class Stage(Node):
 
     @property
     def _unfolds(self) -> bool:
-        return not (self.problem.free or self.method.proximal)
+        return not (self.problem.free or self.strategy.method.proximal)
 
     @property
     def _minimizer(self) -> Minimizer:
@@ -64,14 +62,15 @@ class Stage(Node):
             assert self.before is not None
             c = self.before.residual + abs(self.before.value) / (1 + tree.norm(self.before.x))
             problem = problem.replace(objective=_Unfolded(problem, c), term=Free(), convex=False)
-        return Minimizer(problem, self.method, self.tol, self.max_steps, self.gives_way)
+        return Minimizer(problem, self.strategy, self.tol, self.max_steps)
 
     def init(self) -> State:
+        first = self._minimizer.init(self._layout.ravel(self.x0))
         if self.before is None:
-            return self._minimizer.init(self._layout.ravel(self.x0))
+            return first
         state = self._minimizer.init(self._layout.ravel(tree.cast_like(self.before.x, self.x0)))
         status = jnp.where(self.before.status == int(Status.STALLED), state.status, self.before.status)
-        return state._replace(step=self.before.steps, status=status)
+        return state._replace(step=self.before.steps, status=status, start=first.start)
 
     def advance(self, state: State, count: int | Array) -> State:
         return self._minimizer.advance(state, count)
@@ -94,10 +93,13 @@ class Stage(Node):
     def report(self, state: State) -> Result:
         point, value, gap = self._describe(self._minimizer.answer(state))
         unstarted = state.status >= int(Status.BAD_START)
+        # Where the curvature could not settle it, a gap at the level of rounding does.
+        proved = gap <= 256 * self.problem.eps * jnp.minimum(abs(value), state.start.value - value)
+        status = jnp.where((state.status == int(Status.STALLED)) & proved, int(Status.CONVERGED), state.status)
         result = Result(
             x=self.problem.narrow(tree.where(unstarted, self.x0, point.x)),
             value=value,
-            status=jnp.where(state.status == RUNNING, int(Status.MAX_STEPS), state.status),
+            status=jnp.where(state.status == RUNNING, int(Status.MAX_STEPS), status),
             residual=self.problem.residual(point),
             gap=jnp.where(unstarted, jnp.inf, gap),
             steps=state.step,
@@ -107,7 +109,7 @@ class Stage(Node):
         if self.before is None:
             return result
         before, ran = self.before, self.before.status == int(Status.STALLED)
-        better = ran & ~unstarted & (result.converged | (value < before.value))
+        better = ran & ~unstarted & (result.converged | (value <= before.value))
         return tree.where(better, result, before).replace(
             steps=state.step,
             grad_evals=before.grad_evals + ran * state.evals,

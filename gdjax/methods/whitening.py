@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import tree
+from gdjax._core import programs, tree
 from gdjax._core.node import Node
 from gdjax.methods.equations import length
 from gdjax.objectives.design import Design
@@ -66,7 +66,7 @@ class Whitening(Node):
         return jnp.sqrt(jnp.sum((self.norms[:, None] * self.W) ** 2))
 
 
-@jax.jit
+@programs.jit
 def scaling(A: Design, ridge: Any, uniform: Any) -> Scaling:
     """Scale each column, or all alike. The second keeps the iterates in the row space, where the least norm is."""
     norms = _norms(A, ridge)
@@ -84,7 +84,7 @@ def correlations(A: Design, ridge: Any, gram: Array | None) -> tuple[Array, Arra
     return norms, hessian if ridge is None else hessian + jnp.diag(ridge / norms / norms)
 
 
-@jax.jit
+@programs.jit
 def by_cholesky(A: Design, ridge: Any, gram: Array | None) -> tuple[Whitening, Array]:
     """The quick way, which is sound if it loses at most half the digits; and the Hessian, for `by_two_passes`."""
     norms, hessian = correlations(A, ridge, gram)
@@ -96,7 +96,7 @@ def by_cholesky(A: Design, ridge: Any, gram: Array | None) -> tuple[Whitening, A
     return Whitening(norms, inverse / norms[:, None], lower.T * norms[None], jnp.array(False), sound), hessian
 
 
-@jax.jit
+@programs.jit
 def by_two_passes(A: Design, ridge: Any, norms: Array, hessian: Array) -> Whitening:
     n, eps = len(norms), tree.eps(norms)
     values, vectors = jnp.linalg.eigh(jnp.nan_to_num(hessian))
@@ -129,7 +129,7 @@ def by_two_passes(A: Design, ridge: Any, norms: Array, hessian: Array) -> Whiten
     return Whitening(norms, W - tree.matmul(null, tree.matmul(null.T, W)), R, ~jnp.all(kept), sound)
 
 
-@jax.jit
+@programs.jit
 def by_rows(A: Design, ridge: Any) -> Whitening:
     """For a wide matrix: an orthonormal basis of its row space, which holds the answer of least norm."""
     norms, eps = _norms(A, None), tree.eps(A.shift)

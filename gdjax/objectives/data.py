@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import checks, sharding, tree
+from gdjax._core import checks, frames, sharding, tree
 from gdjax._core.tree import PyTree
 from gdjax.objectives import sparse
 from gdjax.objectives.matrix import Dense, Matrix
-from gdjax.sets import frames
 
 
 def system(names: tuple[str, str], matrix: Any, right: Any, *, symmetrise: bool = False) -> tuple[Any, Array]:
@@ -36,7 +35,7 @@ def system(names: tuple[str, str], matrix: Any, right: Any, *, symmetrise: bool 
 
 
 def _dense(name: str, data: Any) -> Any:
-    return checks.point(name, frames.as_array(name, data) if hasattr(data, "shape") else data)
+    return checks.point(name, data)
 
 
 def value(objective: Any, name: str, x: Any) -> Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import checks, sharding, tracing, tree
+from gdjax._core import checks, programs, sharding, tracing, tree
 from gdjax._core.prox import Prox
 from gdjax._core.tree import PyTree
 from gdjax.sets import layout, numerics
@@ -125,7 +125,7 @@ def surely_bounded(term: Prox) -> bool:
     return term.bounded and not getattr(term, "may_be_unbounded", False)
 
 
-@jax.jit
+@programs.jit
 def _project(bound: Prox, x: PyTree) -> tuple[PyTree, Array]:
     nearest = bound.prox(x, 0.0)
     return nearest, tree.all_finite(x) & ~tree.all_finite(nearest)

@@ -15,6 +15,11 @@ from gdjax._core.tree import PyTree
 from gdjax.sets import layout, numerics
 from gdjax.sets.base import Set, is_built_in
 
+_ENTRYWISE = frozenset(
+    {"abs", "broadcast_in_dim", "clamp", "convert_element_type", "ge", "gt", "jit", "le", "lt", "max", "min", "neg"}
+    | {"select_n"}
+)
+
 
 class Custom(Prox):
     """A user's term as traced programs. They take the dtypes of x, and one scalar step."""
@@ -30,6 +35,15 @@ class Custom(Prox):
 
     def value(self, x: PyTree) -> Array:
         return super().value(x) if self.evaluate is None else self.evaluate(tree.cast_like(x, self.proximal.output))
+
+    def metric(self, step: PyTree) -> PyTree:
+        return step if self.separable else super().metric(step)
+
+    @property
+    def separable(self) -> bool:
+        """A projection of one array by entrywise operations, such as a clip, is the same in any diagonal metric."""
+        one_array = len(jax.tree.leaves(self.proximal.output)) == 1
+        return self.evaluate is None and one_array and self.proximal.program.primitives <= _ENTRYWISE
 
     def conjugate(self, v: PyTree, x: PyTree) -> Array:
         if self.bound is None:

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._core import checks, tree
+from gdjax._core import checks, frames, tree
 from gdjax._core.tree import PyTree
-from gdjax.sets import frames
 
 Axis = int | tuple[int, ...] | None
 

@@ -29,9 +29,10 @@ class Splitting(BuiltIn):
     weighted = False
 
     def nearest(self, x: PyTree, step: PyTree | None) -> PyTree:
-        w, pull, found = jax.lax.stop_gradient(self)._solve(jax.lax.stop_gradient(x))
+        w, pull, z, found = jax.lax.stop_gradient(self)._solve(jax.lax.stop_gradient(x))
         w = jax.lax.custom_root(lambda w: self._sweep(w, x, pull)[0], w, lambda _, w: w, _solve_tangent)
-        return numerics.nan_unless(found, _point(self._sweep(w, x, pull)[1], x))
+        # The point that passed the test is the answer. Computed again from a far x, it could round to another.
+        return numerics.nan_unless(found, _point(numerics.with_derivative(z, self._sweep(w, x, pull)[1]), x))
 
     def conjugate(self, v: PyTree, x: PyTree) -> Array:
         """v is split into normals of the members, by projecting x + t·v, and a rest that vanishes at the optimum."""
@@ -40,7 +41,7 @@ class Splitting(BuiltIn):
         last = next((i for i, member in enumerate(self.members) if surely_bounded(member)), None)
         t = numerics.probe_length(v, size * (1 / eps if last is None else 100))
         far = tree.add_scaled(x, t, v)
-        w, pull, _ = fixed._solve(far)
+        w, pull, *_ = fixed._solve(far)
         _, z, a, start = fixed._sweep(w, far, pull)
         points = jnp.concatenate([z[None], a])
         normals = jnp.concatenate([(start - z)[None] * (1 + pull), (w - a) / len(w)]) / (pull * t)
@@ -70,13 +71,13 @@ class Splitting(BuiltIn):
         z = _vector(first.prox(_point(start, x), 1.0))
         return z - a, z, a, start
 
-    def _solve(self, x: PyTree) -> tuple[Array, Array, Array]:
+    def _solve(self, x: PyTree) -> tuple[Array, Array, Array, Array]:
         """In epochs, between which the pull is reset to make the normals about as long as z, however far x is."""
         target, eps = _vector(x), tree.eps(x)
         floor = 1e-14 * tree.norm(target) + jnp.finfo(target.dtype).tiny / eps  # for an answer of 0
 
         def epoch(state: Any) -> Any:
-            w, pull, _, _, count = state
+            w, pull, *_, count = state
             w, (_, z, a, _), error, steps = _accelerate(lambda w: self._sweep(w, x, pull), w, 4 * eps, _EPOCH)
             size, distance, normals = tree.norm(z) + floor, tree.norm(target - z), tree.norm(w - a) / pull
             balanced = jnp.clip(size / jnp.maximum(distance, normals / 2), pull / 1000, 1)
@@ -86,11 +87,11 @@ class Splitting(BuiltIn):
             hopeless = ~(normals * eps <= distance + size)
             following = jnp.where(found | (balanced < 2 * pull) & (pull < 2 * balanced), pull, balanced)
             w = jnp.where(following == pull, w, a + (w - a) * (following / pull))
-            return w, following, found, hopeless, count + jnp.maximum(steps, 10)
+            return w, following, z, found, hopeless, count + jnp.maximum(steps, 10)
 
         no = jnp.array(False)
-        state = jnp.tile(target, (len(self.members) - 1, 1)), jnp.ones((), target.dtype), no, no, jnp.int32(0)
-        return jax.lax.while_loop(lambda s: ~s[2] & ~s[3] & (s[4] < _MAX_STEPS), epoch, state)[:3]
+        state = jnp.tile(target, (len(self.members) - 1, 1)), jnp.ones((), target.dtype), target, no, no, jnp.int32(0)
+        return jax.lax.while_loop(lambda s: ~s[3] & ~s[4] & (s[5] < _MAX_STEPS), epoch, state)[:4]
 
 
 def _accelerate(sweep: Callable[[Array], Any], w: Array, tolerance: float, limit: int) -> Any:

@@ -163,13 +163,20 @@ def nist(folder, name, degree):
     ("name", "degree"),
     [("Norris", 1), ("NoInt1", 1), ("Pontius", 2), ("Longley", 1), ("Wampler1", 5), ("Wampler4", 5), ("Filip", 10)],
 )
+@pytest.mark.slow
 def test_nist_sets_come_within_a_digit_of_qr(reference_data, name, degree):
     X, y, certified = nist(reference_data, name, degree)
     intercept = name != "NoInt1"
-    Q, R = np.linalg.qr(np.c_[np.ones(len(y)), X] if intercept else X)
+
+    def error_of_qr(rows):
+        Q, R = np.linalg.qr((np.c_[np.ones(len(y)), X] if intercept else X.reshape(len(y), -1))[rows])
+        return max(abs(np.linalg.solve(R, Q.T @ y[rows]) / certified - 1))
+
+    # QR's own error varies by more than a digit with the order of the rows, so take its typical one.
+    typical = np.median([error_of_qr(np.random.default_rng(seed).permutation(len(y))) for seed in range(21)])
     model = linear_regression(X, y, intercept=intercept)
     found = np.r_[model.intercept, model.weights][-len(certified) :]
-    assert max(abs(found / certified - 1)) <= 10 * max(abs(np.linalg.solve(R, Q.T @ y) / certified - 1))
+    assert max(abs(found / certified - 1)) <= 10 * typical
 
 
 def test_float32_is_right_on_longley_and_owns_up_on_filip(reference_data):
@@ -180,6 +187,7 @@ def test_float32_is_right_on_longley_and_owns_up_on_filip(reference_data):
         assert not linear_regression(jnp.asarray(X), y).result.converged
 
 
+@pytest.mark.slow
 def test_one_hot_and_wide_tables(reference_data):
     X, y = datasets.load_svmlight_file(str(reference_data / "tables" / "a9a.libsvm.gz"))
     expected = least_norm(X.toarray(), y)
@@ -200,6 +208,7 @@ def test_one_hot_and_wide_tables(reference_data):
     ],
     ids=["l2 ball", "l1 ball", "lasso"],
 )
+@pytest.mark.slow
 def test_constrained_fits_on_a_raw_table_agree_with_cvxpy(reference_data, options, rule):
     data = pd.read_csv(reference_data / "tables" / "winequality-red.csv", sep=";").to_numpy()
     X, y, w, w0 = data[:, :-1], data[:, -1], cp.Variable(11), cp.Variable()

@@ -6,6 +6,7 @@ from gdjax import penalties
 from gdjax.sklearn import GDRegressor
 
 
+@pytest.mark.slow
 def test_it_is_a_scikit_learn_estimator():
     check_estimator(GDRegressor(), on_skip=None)
 

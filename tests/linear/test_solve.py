@@ -199,6 +199,7 @@ def test_rectangular_systems_get_the_least_norm_fit(shape):
     "name",
     ["mesh3e1", "gr_30_30", "nos3", "bcsstk03", "1138_bus", "nos7", "bcsstk14", "bcsstk16", "bcsstk18", "orsirr_1"],
 )
+@pytest.mark.slow
 def test_reference_matrices(reference_data, name):
     A = scipy.io.mmread(reference_data / "matrices" / f"{name}.mtx.gz")
     b = A @ np.random.default_rng(0).normal(size=A.shape[0])

@@ -72,6 +72,7 @@ def test_regression_has_derivatives_by_everything():
     assert_same(lambda fn: jax.jacrev(fn, (0, 1, 2, 3)), fitted, ridge, X, Y, WEIGHTS, 0.3, tol=1e-4)
 
 
+@pytest.mark.slow
 def test_regression_has_second_derivatives(x64):
     def along(fn):
         return jax.hessian(lambda t: fn(X + t[0] * X**2, Y, WEIGHTS ** t[1], t[2]))
@@ -97,6 +98,7 @@ def test_a_batch_of_regressions_with_a_bad_lane():
     assert np.isnan(gradients[2]).all()
 
 
+@pytest.mark.slow
 def test_a_path_over_the_radius_and_its_derivative(x64):
     # With orthonormal centred columns, the bounded fit is the free one, rescaled.
     Q = np.linalg.qr(X - X.mean(0))[0]

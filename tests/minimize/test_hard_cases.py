@@ -53,6 +53,7 @@ def test_any_units_of_f_and_of_each_coordinate(dtype, bound):
 
 
 @pytest.mark.parametrize("constraint", [None, sets.NonNegative()], ids=["free", "orthant"])
+@pytest.mark.slow
 def test_units_at_large_n(dtype, constraint):
     n = 400
     target = np.cos(np.arange(n))
@@ -108,6 +109,7 @@ def test_poisson_regression_on_raw_features(dtype):
         (lambda x: jnp.sum(jnp.sqrt((x - 1) ** 2 + 1e-12) + (x - 5) ** 2), [1, 1], None, [4.5, 4.5]),
     ],
 )
+@pytest.mark.slow
 def test_domains_and_bounds(f, x0, box, expected):
     solved(gdjax.minimize(f, x0, constraint=box and sets.Box(*box)), expected)
 
@@ -118,6 +120,7 @@ def test_a_start_at_the_minimiser_takes_no_step():
 
 
 @pytest.mark.parametrize("f", [lambda x: jnp.sum(x**2), lambda x: jnp.sum(x**4), lambda x: (x[0] + x[1]) ** 2])
+@pytest.mark.slow
 def test_minima_at_zero_flat_or_not_unique(dtype, f):
     r = gdjax.minimize(f, [1.3, 2.1])
     assert r.converged and r.value < (1e-4 if dtype == "float32" else 1e-7) ** 2
@@ -151,6 +154,7 @@ def test_a_bad_start_is_returned(f, x0):
     ],
     ids=["linear", "concave", "logarithm", "asymptote", "inflection at 0", "inflection", "plateau"],
 )
+@pytest.mark.slow
 def test_no_minimum_in_reach_is_never_convergence(f):
     with pytest.warns(ConvergenceWarning):
         r = gdjax.minimize(f, [1, 1])
@@ -159,6 +163,7 @@ def test_no_minimum_in_reach_is_never_convergence(f):
 
 @pytest.mark.parametrize("n", [2, 300])
 @pytest.mark.parametrize("constraint", [None, sets.Box(-2, 2)], ids=["free", "box"])
+@pytest.mark.slow
 def test_saddles_are_left(n, constraint):
     f = lambda x: jnp.sum(x[:-1] ** 2) + (x[-1] ** 2 - 1) ** 2  # noqa: E731
     r = gdjax.minimize(f, np.append(np.ones(n - 1), 0), constraint=constraint)
@@ -174,6 +179,7 @@ def test_degenerate_saddles_are_not_convergence(f, n):
 
 
 @pytest.mark.parametrize("spread", [0.0, 1.0], ids=["from the saddle at 0", "from anywhere"])
+@pytest.mark.slow
 def test_matrix_factorisation(dtype, spread):
     for seed in range(8):
         rng = np.random.default_rng(seed)

@@ -18,6 +18,7 @@ def rosenbrock(x):
 
 
 @pytest.mark.parametrize("x0", [0.0, 0, np.arange(2), jnp.arange(2), np.zeros(2), [0, 1.5]], ids=repr)
+@pytest.mark.slow
 def test_starts_are_promoted(x0):
     r = gdjax.minimize(bowl, x0)
     assert r.converged and r.x.dtype == "float32" and r.x.shape == np.shape(x0)
@@ -54,6 +55,7 @@ def test_new_functions_data_and_numbers_compile_nothing(compilations):
 
 
 @pytest.mark.parametrize("name", methods.__all__)
+@pytest.mark.slow
 def test_every_method_solves_by_name(dtype, name):
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(30, 4)) * [1, 10, 0.1, 1], rng.normal(size=30)
@@ -63,6 +65,7 @@ def test_every_method_solves_by_name(dtype, name):
 
 
 @pytest.mark.parametrize("method", [methods.Spectral(), methods.Accelerated(), methods.Subgradient()], ids=type)
+@pytest.mark.slow
 def test_methods_for_constraints_evaluate_f_only_inside(method):
     seen = []
 

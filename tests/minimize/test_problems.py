@@ -38,6 +38,7 @@ def test_logistic_regression_on_raw_features(request, name, as_penalty):
 
 
 @pytest.mark.parametrize("name", ["BoxBOD", "Gauss3", "Hahn1", "Lanczos2", "MGH10", "Rat42", "Roszman1"])
+@pytest.mark.slow
 def test_nist_nonlinear_regression(x64, reference_data, name):
     fit = datasets.nist_fit(reference_data, name)
     for start in fit.starts:
@@ -67,6 +68,7 @@ TERMS = {
 
 @pytest.mark.parametrize("term", TERMS)
 @pytest.mark.parametrize(("n", "precision"), [(12, "float32"), (12, "float64"), (270, "float32")])
+@pytest.mark.slow
 def test_sets_and_penalties_on_correlated_features_in_mixed_units(term, n, precision):
     options, describe = TERMS[term]
     for seed in range(3 if n < 100 else 1):
@@ -83,6 +85,17 @@ def test_sets_and_penalties_on_correlated_features_in_mixed_units(term, n, preci
             assert r.converged and float(r.value) == pytest.approx(least, rel=2e-5 if precision == "float32" else 1e-7)
             assert float(r.value) - least <= r.gap + 1e-7 * least
             assert term not in ("orthant", "l1 ball", "lasso") or np.any(r.x == 0)
+
+
+@pytest.mark.slow
+def test_a_lasso_that_products_alone_cannot_solve_in_float32():
+    rng = np.random.default_rng(3)
+    X = np.cumsum(rng.normal(size=(400, 100)), axis=1) / 3 + rng.uniform(0, 10, 100)
+    y, w = X @ (rng.normal(size=100) * (rng.random(100) < 0.3)) + rng.normal(size=400), cp.Variable(100)
+    X = X * 10 ** rng.uniform(-2, 3, 100)
+    least = cp.Problem(cp.Minimize(cp.sum_squares(X @ w - y) + 5 * cp.norm1(w))).solve(cp.CLARABEL)
+    r = gdjax.minimize(gdjax.objectives.LeastSquares(X, y), np.zeros(100), penalty=penalties.L1(5))
+    assert r.converged and r.value == pytest.approx(least, rel=1e-4)
 
 
 def test_a_set_that_is_not_convex():
@@ -118,6 +131,7 @@ def test_the_corner_of_a_kinked_function():
         ("deviations", "ball", 20, methods.Subgradient()),
     ],
 )
+@pytest.mark.slow
 def test_kinked_objectives_come_within_a_thousandth(loss, term, n, method):
     options, describe = TERMS.get(term, ({}, lambda w: (0, [])))
     rng = np.random.default_rng(1)

@@ -45,6 +45,7 @@ def test_projection_in_float32_and_its_support_function(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_weighted_projection_and_its_derivatives_in_float64(name, x64):
     case, (x, along, scaling, readout) = CASES[name], POINTS[:4]
 
