@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from sklearn import linear_model, model_selection, pipeline, preprocessing
 from sklearn.utils.estimator_checks import check_estimator
 
