@@ -15,7 +15,7 @@ import gdjax
 from benchmarks import datasets, harness, peers
 
 PEER_TOL = 1e-12
-SLOW = ("DIAMON", "DMN")
+SLOW = "DMN"
 """These fits take many minutes for each solver, and run only when `--only` names them."""
 
 

@@ -85,7 +85,8 @@ def _minimize(problem: Problem, w: Array, options: linear.Options) -> Result:
 def _minimize_small(problem: Problem, factor: Whitening, w: Array, options: linear.Options) -> Result:
     """Steps square the condition number, so float32 may stall where its factor is sound. Then they go on in float64."""
     result = _minimize(problem, w, options)
-    if result.status != Status.STALLED or w.dtype != np.float32 or not factor.sound or jax.default_backend() == "tpu":
+    stuck = result.status == Status.STALLED or (result.status == Status.MAX_STEPS and options.max_steps is None)
+    if not stuck or w.dtype != np.float32 or not factor.sound or jax.default_backend() == "tpu":
         return result
     with jax.enable_x64(True):
         model, x = jax.tree.map(lambda leaf: leaf.astype("float64"), (problem.objective, result.x))

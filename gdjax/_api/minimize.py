@@ -144,7 +144,8 @@ def _default(problem: Problem, n: int) -> list[Strategy]:
     small, kinks = n <= curvature.DENSE, stopping.may_have_kinks(problem)
     if problem.free and small:
         return [Strategy(BFGS(), dense=True)]
-    strategies = [Strategy(LBFGS() if problem.free else Spectral(), small, kinks)]
+    # On very long vectors, reading more pairs costs more than it saves.
+    strategies = [Strategy(LBFGS(6 if n < 10**6 else 4) if problem.free else Spectral(), small, kinks)]
     if not (problem.free or small) and n <= _DENSE_IF_HARD:
         strategies = [strategies[0].replace(budget=1000), strategies[0].replace(dense=True)]
     return strategies + [Strategy(BFGS() if n <= _BFGS_FOR_KINKS else Subgradient(), small)] * kinks

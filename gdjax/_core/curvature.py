@@ -243,7 +243,7 @@ class Krylov:
         if not self.convex:
             # By symmetry the gradient can be blind to the way down from a saddle. A random vector is not.
             suspect = (newton.bend > 0) & (tree.inner(x, right) <= jnp.maximum(tol**2, 1e-3) * length**2)
-            random = _unit((face or (lambda v: v))(scatter(right, -1)) * jnp.sqrt(weights))
+            random = _unit((face or (lambda v: v))(scatter(right, -self.effort)) * jnp.sqrt(weights))
             most = suspect * jnp.clip(self.effort // 40, 4, 100)
             check = run(random, most, lambda c: c.square <= 0.01 / right.size)
             last, products = tree.where(suspect, check, newton), products + check.products

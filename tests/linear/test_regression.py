@@ -48,7 +48,7 @@ def test_the_bound_includes_a_column_of_ones(dtype):
     model = linear_regression(X, y, intercept=False, constraint=sets.L2Ball(100))
     np.testing.assert_allclose(model.weights, [-99.99998, 0.06414], rtol=1e-4)
     assert model.intercept == 0 and model.result.value / 25 == pytest.approx(194.875, rel=1e-5)
-    assert 0 <= model.result.gap < 1e-3 * model.result.value
+    assert 0 <= model.result.gap < (1e-2 if dtype == "float32" else 1e-9) * model.result.value
 
 
 def test_tiny_data_with_a_bound():

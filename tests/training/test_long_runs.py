@@ -144,7 +144,15 @@ def test_a_result_is_not_a_state():
         plain(1, resume=plain(1))
 
 
-def test_ctrl_c_gives_a_result_that_can_be_resumed():
+@pytest.fixture
+def keyboard():
+    """Python's own handling of Ctrl-C, which a process in the background starts without."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_gives_a_result_that_can_be_resumed(keyboard):
     x0, handler = jnp.float32(0), signal.getsignal(signal.SIGINT)
     start = plain(1, x0, step_size=1e-7).state
     plain(1, x0, step_size=1e-7, resume=start)
