@@ -30,7 +30,10 @@ def row(table, name, entries, *cells):
 
 def fit_curves(table, name, dtype):
     curve, start, ranges = CURVES[name]
-    model = functools.partial(curve, t=TIMES.copy())
+
+    def model(p):
+        return curve(p, TIMES.astype(p.dtype))
+
     rng = np.random.default_rng(0)
     truth = rng.uniform(*np.transpose(ranges), size=(10_000, len(start)))
 

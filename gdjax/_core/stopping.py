@@ -39,7 +39,7 @@ class Finding(NamedTuple):
     plateau: Array
     """f is constant nearby only because it underflows."""
     escaped: Array
-    """A lower value was found where the model saw none, and the line leads there."""
+    """A lower value was found than the model foresaw, and the line leads there."""
     products: Array
 
 
@@ -74,13 +74,13 @@ def examine(
     if not problem.convex:
         # Curvature far below its mean since the start may be on its way to 0, as at an inflection.
         bent = hessian.bends * abs(back) + abs(hessian.product(start.x - x))
-        flat |= bent < jnp.minimum(100 * tol, 0.01) * abs(start.grad - point.grad)
+        flat |= bent < jnp.minimum(10 * tol, 1e-3) * abs(start.grad - point.grad)
     reach = jnp.sqrt(size + origin + abs(point.value))
     way = jnp.where(saddle, step.solution.escape * jnp.where(reach > 0, reach, 1), jnp.where(flat, back, 0))
     wanted = jnp.where(saddle, close | faint | stuck, (close | faint) & jnp.any(flat))
     probe = _probe(problem, point, way, hessian, noise, wanted)
 
-    escaped = probe.value < point.value - noise
+    escaped = probe.value < point.value - noise - jnp.where(saddle, 0, decrement)
     line = tree.where(escaped, Line.to(problem, point, probe.x, probe.value - point.value), step.line)
     dead = jnp.all((hessian.bends == 0) & (point.grad == 0)) & ~jnp.all(probe.rose)
     plateau = dead & _may_underflow(problem)
