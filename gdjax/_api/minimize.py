@@ -122,14 +122,15 @@ def run(
         report = functools.partial(_report, stage)
         return loop.run(stage, _init(stage), max_steps, report, every=every, progress=progress)
 
+    def take_over(stage: Stage, result: Result) -> Result:
+        later = complete(stage.replace(before=result.replace(history=None)))
+        return later.replace(history=result.history and later.history and _join(result.history, later.history))
+
     def in_turn(stage: Stage) -> Result:
         result = complete(stage)
         for strategy in others:
-            if checks.is_traced(result.status) or result.status == Status.STALLED:
-                later = complete(stage.replace(strategy=strategy, before=result.replace(history=None)))
-                result = later.replace(
-                    history=result.history and later.history and _join(result.history, later.history)
-                )
+            go_on = functools.partial(take_over, stage.replace(strategy=strategy), result)
+            result = loop.once_if(result.status == int(Status.STALLED), go_on, result)
         return result
 
     stage = Stage(problem, x, first, tol, np.int32(max_steps))
@@ -168,7 +169,7 @@ def _join(first: History, second: History) -> History:
     both = jax.tree.map(lambda a, b: jnp.concatenate([a, b[1:]]), first, second)
     if not checks.is_traced(both):
         return both
-    order = jnp.argsort(both.step < 0, stable=True)[: len(first.step) + 1]
+    order = jnp.argsort(both.step < 0, stable=True)[: len(first.step)]
     return jax.tree.map(lambda column: column[order], both)
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax._core import programs, sharding, tracing, tree, watch
+from gdjax._core import checks, programs, sharding, tracing, tree, watch
 from gdjax._core.result import RUNNING, History, Result
 
 State = Any
@@ -92,6 +92,18 @@ def until(step: Callable[[State], State], state: State, count: int | Array) -> S
     """Apply `step` until it changes the status or has counted `count` more steps."""
     first = state.step
     return jax.lax.while_loop(lambda s: (s.status == RUNNING) & (s.step - first < count), step, state)
+
+
+def once_if(needed: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
+    """`compute()` where it is needed. A plain call compiles it only then, and `vmap` runs it only if some lane does."""
+    if not checks.is_traced(needed):
+        return compute() if needed else otherwise
+
+    def loop_once() -> Any:
+        return jax.lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), compute()), (needed, otherwise))[1]
+
+    # Under `vmap` the loop does the skipping. Elsewhere the branch keeps XLA from hoisting work out of the loop.
+    return jax.lax.cond(needed, loop_once, lambda: otherwise)
 
 
 def run(

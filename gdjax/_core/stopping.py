@@ -28,6 +28,30 @@ def _may_underflow(problem: Problem) -> bool:
     return bool(primitives & _UNDERFLOWS) or ("div" in primitives and not may_have_kinks(problem))
 
 
+class Drift(NamedTuple):
+    """The value and the size of x when that size last grew by half, and how often in a row it did for almost no gain.
+
+    A valley may fall for ever towards a limit. Rounding stops a run in it somewhere, but not at a minimiser.
+    """
+
+    value: Array
+    size: Array
+    spurts: Array
+
+    @classmethod
+    def at(cls, point: Point) -> "Drift":
+        return cls(point.value, tree.max_abs(point.x), jnp.int32(0))
+
+    def update(self, point: Point, start: Point) -> "Drift":
+        now = self.at(point)
+        futile = self.value - point.value < 0.03 * jnp.minimum(abs(point.value), start.value - point.value)
+        return tree.where(now.size > 1.5 * self.size, now._replace(spurts=futile * (self.spurts + 1)), self)
+
+    @property
+    def endless(self) -> Array:
+        return self.spurts >= 3
+
+
 class Finding(NamedTuple):
     newton: newton.Newton
     close: Array

@@ -70,12 +70,12 @@ def square(
         return _judge(equations, fit, norms)
 
     if may_factor and (n > SMALL or not tracing.is_tracing()):
-        result = once_if(_unfinished(result, limit), factored, result)
+        result = loop.once_if(_unfinished(result, limit), factored, result)
     status, residual, steps = _seen((result.status, result.residual, result.steps))
     # An inconsistent system breaks down, or, if it is small or was factored, may stall far from any solution.
     far = (status == Status.STALLED) & (residual > Options().tolerances(b.dtype)[1]) & (n <= FACTORED or A.full)
     needed = (status == Status.DIVERGED) | (status == Status.MAX_STEPS) | far
-    return once_if(needed & (steps < limit), normal, result)
+    return loop.once_if(needed & (steps < limit), normal, result)
 
 
 def default_preconditioner(A: Matrix) -> Any:
@@ -103,24 +103,12 @@ def whiten(source: Source, ridge: Any) -> whitening.Whitening:
         return whitening.by_rows(A, ridge)
     # NumPy's symmetric product takes half the operations of XLA's general one.
     quick, hessian = whitening.by_cholesky(A, ridge, None if array is None else np.asarray(array.T @ array))
-    return once_if(~_seen(quick.sound), lambda: whitening.by_two_passes(A, ridge, quick.norms, hessian), quick)
+    return loop.once_if(~_seen(quick.sound), lambda: whitening.by_two_passes(A, ridge, quick.norms, hessian), quick)
 
 
 def normal_equations(equations: NormalEquations) -> Result:
     """Run with the preconditioner that the equations hold."""
     return _run(equations, None, None, Options())
-
-
-def once_if(needed: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
-    """`compute()` where it is needed. A plain call compiles it only then, and `vmap` runs it only if some lane does."""
-    if not checks.is_traced(needed):
-        return compute() if needed else otherwise
-
-    def loop_once() -> Any:
-        return jax.lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), compute()), (needed, otherwise))[1]
-
-    # Under `vmap` the loop does the skipping. Elsewhere the branch keeps XLA from hoisting work out of the loop.
-    return jax.lax.cond(needed, loop_once, lambda: otherwise)
 
 
 def _least_squares(
@@ -160,7 +148,7 @@ def _least_squares(
     # Only a ridge makes the answer unique whatever the scaling.
     first, norms = attempt(whitening.scaling(A, ridge, ridge is None or rows < n), x0, before, budget)
     # A wide problem with a ridge is whitened in its row space, which the uniform scaling has not left.
-    return once_if(_unfinished(first, limit), lambda: strongest(first.x, first), (first, norms))
+    return loop.once_if(_unfinished(first, limit), lambda: strongest(first.x, first), (first, norms))
 
 
 def _run(equations: Equations, x0: Any, before: Result | None, options: Options, budget: int | None = None) -> Result:

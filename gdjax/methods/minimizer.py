@@ -41,6 +41,7 @@ class Review(NamedTuple):
     claim: Array
     """The run has converged if the change is within this of the prediction."""
     products: Array
+    drift: stopping.Drift
 
 
 class State(NamedTuple):
@@ -110,7 +111,9 @@ class Minimizer(Node):
             on_newton=no,
             trusted=no,
             memory=self.method.init(point, step_size),
-            review=Review(point.value, zero + jnp.inf, count, period, due, rest, zero, zero - 1, count),
+            review=Review(
+                point.value, zero + jnp.inf, count, period, due, rest, zero, zero - 1, count, stopping.Drift.at(point)
+            ),
         )
 
     def _period(self, n: int) -> int:
@@ -204,10 +207,11 @@ class Minimizer(Node):
         crawling = self.strategy.gives_way & kinked & (gain < 0.01 * newton.decrement)
         progress = ((gain > noise) & ~crawling) | ((newton.decrement < last.decrement / 4) & ~newton.solution.saddle)
         idle = jnp.where(progress, 0, last.idle + jnp.where(due & ~crawling & ~found.faint, 1, 4))
+        drift = last.drift.update(point, state.start)
         spent = state.evals + last.products > self.strategy.budget
         endings = [
             (close & jnp.all(newton.line.direction == 0), Status.CONVERGED),
-            (found.faint & ~progress & (newton.decrement <= 16 * last.decrement), Status.CONVERGED),
+            (found.faint & ~progress & ~drift.endless & (newton.decrement <= 16 * last.decrement), Status.CONVERGED),
             (found.plateau | (idle >= _PATIENCE) | (spent & ~close), Status.STALLED),
         ]
 
@@ -230,7 +234,9 @@ class Minimizer(Node):
             search=Search.begin(noise)._replace(t=jnp.where(leaps, _first_try(newton.line, point, state.start), 1)),
             on_newton=on_newton,
             memory=self.method.absorb(state.memory, newton, use),
-            review=Review(value, decrement, idle, period, state.step + period, rest, newton.bend, claim, products),
+            review=Review(
+                value, decrement, idle, period, state.step + period, rest, newton.bend, claim, products, drift
+            ),
         )
 
     def answer(self, state: State) -> Point:

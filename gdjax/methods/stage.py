@@ -45,7 +45,7 @@ class Stage(Node):
     tol: Any
     max_steps: Any
     before: Result | None = None
-    """The outcome of an earlier stage. This one runs only if that one stalled, and from its point."""
+    """The outcome of an earlier stage that stalled. This one goes on from its point."""
 
     @property
     def _layout(self) -> flat.Layout:
@@ -69,8 +69,7 @@ class Stage(Node):
         if self.before is None:
             return first
         state = self._minimizer.init(self._layout.ravel(tree.cast_like(self.before.x, self.x0)))
-        status = jnp.where(self.before.status == int(Status.STALLED), state.status, self.before.status)
-        return state._replace(step=self.before.steps, status=status, start=first.start)
+        return state._replace(step=self.before.steps, start=first.start)
 
     def advance(self, state: State, count: int | Array) -> State:
         return self._minimizer.advance(state, count)
@@ -108,10 +107,10 @@ class Stage(Node):
         )
         if self.before is None:
             return result
-        before, ran = self.before, self.before.status == int(Status.STALLED)
-        better = ran & ~unstarted & (result.converged | (value <= before.value))
+        before = self.before
+        better = ~unstarted & (result.converged | (value <= before.value))
         return tree.where(better, result, before).replace(
             steps=state.step,
-            grad_evals=before.grad_evals + ran * state.evals,
+            grad_evals=before.grad_evals + state.evals,
             hessian_products=tree.add(before.hessian_products, state.review.products),
         )

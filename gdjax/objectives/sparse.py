@@ -60,8 +60,7 @@ class Pieces(Matrix):
         return self.values.shape[1] - len(self.owners), self.width
 
     def dot(self, x: Array) -> Array:
-        gathered = _at(x, self.columns)
-        terms = [per_row(self.values[k], x) * gathered[k] for k in range(len(self.values))]
+        terms = [per_row(self.values[k], x) * _at(x, self.columns[k]) for k in range(len(self.values))]
         return self._collect(functools.reduce(jnp.add, terms))
 
     def diagonal(self) -> Array:

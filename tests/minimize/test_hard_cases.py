@@ -195,6 +195,15 @@ def test_an_indefinite_quadratic_on_a_ball():
         assert r.converged and r.value == pytest.approx(np.linalg.eigvalsh(A + A.T)[0] / 2, rel=1e-5)
 
 
+def test_a_valley_that_falls_for_ever_is_not_convergence(dtype):
+    # a·exp(bt) + c comes ever nearer to a straight line as a grows and b shrinks.
+    t = np.linspace(0, 4, 30)
+    y = 1 - t / 2 + np.cos(7 * np.pi * t) / 20 + np.exp(-2 * t)
+    with pytest.warns(ConvergenceWarning):
+        r = gdjax.minimize(lambda p: jnp.sum((p[0] * jnp.exp(p[1] * t) + p[2] - y) ** 2), [-2, 0.2, 3])
+    assert r.x[0] < -20 and not r.converged
+
+
 def test_a_saddle_on_the_boundary_is_left_and_a_corner_is_kept():
     solved(gdjax.minimize(lambda x: -jnp.sum(x**2), [0.0], constraint=sets.Box(0, 1)), [1])
     solved(gdjax.minimize(lambda x: x[0] * x[1], [0, 0], constraint=sets.NonNegative()), [0, 0])
