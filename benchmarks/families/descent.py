@@ -84,7 +84,9 @@ def time_loops(loops, steps, size, x, data):
 def any_function(rng, confirm):
     loops = {"gdjax": ours, "plain": ours, "scan": hand_written}
     loops |= {"optax": with_optax, "jaxopt": with_jaxopt, "optimistix": with_optimistix}
-    table = harness.Table("Any f: µs a step (the last three keep no mean)", "problem", *loops)
+    table = harness.Table(
+        "Descent on any f, against a scan: µs a step (the last three keep no mean)", "problem", *loops
+    )
     shapes = [(50, 3), (1000, 30), (10_000, 500)] if confirm else [(200, 10), (2000, 100), (20_000, 200)]
     cases = [(f"deviations, {m} × {n}", deviations, n, (normal(rng, m, n), normal(rng, m))) for m, n in shapes]
     m, n = shapes[1]
@@ -138,10 +140,10 @@ def run(options):
     if options.only in "Quadratic":
         sizes = (1500, 3000) if options.confirm else (1000, 2000)
         cases = ((normal(rng, n, n) / n + jnp.eye(n), normal(rng, n), 0.1) for n in sizes)
-        structured("Quadratic", "at least 1.8", Quadratic, quadratic, cases)
+        structured("Descent on Quadratic, against a scan", "at least 1.8", Quadratic, quadratic, cases)
     if options.only in "LeastSquares":
         shapes = [(3000, 30), (50_000, 200)] if options.confirm else [(1000, 10), (10_000, 100), (200_000, 20)]
         cases = ((normal(rng, m, n), normal(rng, m), 0.1 / m) for m, n in shapes)
-        structured("LeastSquares", "at least 10", LeastSquares, errors, cases)
+        structured("Descent on LeastSquares, against a scan", "at least 10", LeastSquares, errors, cases)
     if options.only in "plain calls":
         overheads(rng)
