@@ -32,7 +32,7 @@ def timed(call):
 def best_times(calls, budget=0.3):
     """The least seconds of each warm call. They take turns, so that a slow spell hits all alike."""
     best = {name: timed(call)[1] for name, call in calls.items()}
-    repeats = {name: min(50, max(1, round(budget / seconds))) for name, seconds in best.items()}
+    repeats = {name: min(2000, max(1, round(budget / seconds))) for name, seconds in best.items()}
     for turn in range(max(repeats.values(), default=0) + 1):
         for name, call in calls.items():
             if turn <= repeats[name] and (turn == 0 or best[name] < 2):

@@ -89,7 +89,7 @@ def norm(x: PyTree) -> Array:
     largest = jax.lax.stop_gradient(max_abs(x))
     limit = 1 / jnp.finfo(largest.dtype).tiny  # the reciprocal of anything larger is flushed to 0
     unit = jnp.where(largest > 0, jnp.minimum(largest, limit), 1)
-    scaled = scale(1 / unit, widen(x))
+    scaled = where(unit > 0, scale(1 / unit, widen(x)), x)  # The choice keeps XLA from squaring a constant x first.
     squares = dot(scaled, scaled)
     return jnp.where(squares == 0, 0, unit * jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 

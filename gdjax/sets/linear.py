@@ -153,19 +153,18 @@ def _one_row(a: list[Any], b: Any, equal: bool, x: PyTree, step: PyTree | None) 
         move = [v * s for v, s in zip(a, weights, strict=True)]
     length = numerics.norm(roots)
     unit, b = 1 / jnp.where(length > 0, length, 1), jnp.asarray(b, length.dtype)
-    move, excess = tree.scale(unit, move), tree.dot(a, leaves) - b
-    inside = (excess == 0) & (length == 0) if equal else excess <= 0
-    leaves = tree.add_scaled(leaves, -jnp.where(inside, 0, excess) * unit, move)
+    # A row of zeros holds everywhere or nowhere.
+    unit = jnp.where((length > 0) | (b == 0 if equal else b >= 0), unit, jnp.nan)
 
-    def repair(_: Any, leaves: list[Array]) -> list[Array]:
-        """A point from far away lands only as near as its own rounding."""
-        return tree.add_scaled(leaves, -jnp.where(inside, 0, tree.dot(a, leaves) - b) * unit, move)
+    def approach(_: Any, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+        leaves, outside = carry
+        excess = numerics.dot(a, leaves) - b
+        outside |= ~(excess <= 0)
+        return tree.add_scaled(leaves, -jnp.where(outside, excess, 0) * unit, tree.scale(unit, move)), outside
 
-    if step is not None:  # A loop stores the point. Unrolled, XLA may compute it twice and round it two ways.
-        leaves = jax.lax.fori_loop(0, 3, repair, leaves)
-    elif tree.size(x) <= _SHORT:
-        leaves = repair(0, leaves)
-    return numerics.nan_unless(inside | (length > 0), jax.tree.unflatten(structure, leaves))
+    # A point from far away lands only as near as its own rounding, which further passes repair.
+    passes = 4 if step is not None else 2 if tree.size(x) <= _SHORT else 1
+    return jax.tree.unflatten(structure, jax.lax.fori_loop(0, passes, approach, (leaves, jnp.array(equal)), unroll=step is None)[0])
 
 
 def _blocks(name: str, a: PyTree, b_name: str, b: Any, x: PyTree) -> tuple[list[Any], Any]:

@@ -195,3 +195,12 @@ def test_none_in_a_list_of_bounds_is_no_bound():
 def test_a_matrix_with_one_column_is_not_repeated_to_fit_x():
     with pytest.raises(ValueError, match="a column for each of the 3 entries"):
         Affine(np.ones((3, 1)), np.ones(3)).project([3, -1, 0])
+
+
+@pytest.mark.parametrize("entry", [0.0, 3e-30, 3e20])
+def test_a_point_that_the_compiler_knows_is_projected_like_any_other(entry):
+    def nearest(radius):
+        return L2Ball(radius).project(jnp.full(4, entry, "float32"))
+
+    value, slope = jax.jit(lambda: jax.jvp(nearest, (1.0,), (1.0,)))()
+    np.testing.assert_allclose([value, slope], np.full((2, 4), [[min(entry, 0.5)], [0.5 * (entry > 1)]]), rtol=1e-6)
