@@ -167,7 +167,7 @@ def _habits(optimizer: Any, params: PyTree) -> constrained.Habits:
     try:
         return constrained.survey(update, params, None, params, merit.size, merit)[1]
     except TypeError:  # It wants keyword arguments of its own, so assume the worst.
-        return constrained.Habits(searches=False, mixes=True)
+        return constrained.Habits(searches=False, mixes=True, shares=True)
 
 
 def _difference(old: Array, new: Array) -> Array:

@@ -60,6 +60,23 @@ def test_derivatives_and_lanes_through_a_constrained_optimizer():
     np.testing.assert_allclose(slopes, [[16 / 125, -12 / 125], [1, 0]], atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "expected"),
+    [
+        (optax.sgd(0.05), [1, 0.7, -1, -0.4]),
+        (optax.sgd(0.02, momentum=0.9), [1, 0.7, -1, -0.4]),
+        (optax.chain(optax.sgd(0.05), optax.add_decayed_weights(-5e-4)), [1, 0.7 / 1.01, -1, -0.4 / 1.01]),
+    ],
+)
+def test_entries_at_a_bound_use_up_none_of_a_global_clip(optimizer, expected):
+    def f(x):
+        return jnp.sum((x - jnp.array([100, 0.7, -50, -0.4])) ** 2) / 2
+
+    optimizer, box = optax.chain(optax.clip_by_global_norm(0.1), optimizer), sets.Box(-1, 1)
+    r = gdjax.gradient_descent(f, jnp.zeros(4), steps=1000, optimizer=optimizer, constraint=box, output="last")
+    np.testing.assert_allclose(r.x, expected, atol=1e-5)
+
+
 def test_only_a_real_blow_up_is_divergence():
     def run(optimizer, x0):
         return gdjax.gradient_descent(lambda x: x**2, x0, steps=20, optimizer=optimizer)
