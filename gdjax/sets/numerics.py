@@ -84,7 +84,7 @@ def norm(x: PyTree) -> Array:
 def quotient(a: Array, b: Array) -> Array:
     """a/b, whose derivative does not square b."""
     unit = jax.lax.stop_gradient(b)
-    return with_derivative(a / b, (a / unit) / (b / unit))
+    return with_derivative(a / b, (a / unit) * jnp.reciprocal(b / unit))
 
 
 def probe_length(v: PyTree, distance: Array) -> Array:
