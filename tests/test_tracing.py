@@ -45,7 +45,7 @@ def test_equal_schedules_and_projections_compile_nothing(compilations):
 
     run()
     with compilations() as seen:
-        assert run().x_last == 0.5
+        assert float(run().x_last) == 0.5
     assert not seen
 
 

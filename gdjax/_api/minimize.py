@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._api import pose
-from gdjax._core import checks, curvature, flat, implicit, lanes, loop, programs, sharding, stopping, tracing, tree
+from gdjax._core import checks, flat, implicit, lanes, loop, programs, sharding, tracing, tree
 from gdjax._core.problem import Problem
 from gdjax._core.result import History, Result, Status, warn_of_failure
 from gdjax._core.tree import PyTree
@@ -136,13 +136,13 @@ def run(
     stage = Stage(problem, x, first, tol, np.int32(max_steps))
     if not tracing.is_tracing():
         return in_turn(stage)
-    result = lanes.in_groups(in_turn, jax.lax.stop_gradient(stage), max(problem.objective.width, tree.size(x)))
+    result = lanes.in_groups(in_turn, jax.lax.stop_gradient(stage), max(problem.traits.width, tree.size(x)))
     return differentiable(problem, result, x)
 
 
 def _default(problem: Problem, n: int) -> list[Strategy]:
     """What to try first, and what takes over each time that the one before stalls."""
-    small, kinks = n <= curvature.DENSE, stopping.may_have_kinks(problem)
+    small, kinks = problem.traits.affords_hessian(n, problem.free), problem.traits.may_have_kinks
     if problem.free and small:
         return [Strategy(BFGS(), dense=True)]
     # On very long vectors, reading more pairs costs more than it saves.
@@ -161,7 +161,7 @@ def _named(problem: Problem, n: int, method: Any) -> list[Strategy]:
         )
     if isinstance(method, BFGS) and n > _BFGS_LIMIT:
         raise ValueError(f"BFGS keeps an n × n matrix, and is limited to n = {_BFGS_LIMIT}; x has {n}. Use LBFGS().")
-    return [Strategy(method, n <= curvature.DENSE)]
+    return [Strategy(method, problem.traits.affords_hessian(n, problem.free))]
 
 
 def _join(first: History, second: History) -> History:

@@ -4,7 +4,7 @@ Both forms find a diagonal that takes the units out of the coordinates, and solv
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from jax import Array
 from gdjax._core import tree
 from gdjax._core.problem import Point, Problem
 
-DENSE = 64
-"""The largest n for which the Hessian is always formed, and so the largest for which saddles are ruled out."""
 _MOST_ENTRIES = 2**22
 """Columns of the Hessian are computed in groups, whose intermediate arrays have at most this many entries."""
 _PROBES = 3
@@ -75,8 +73,8 @@ def measure(problem: Problem, point: Point, sizes: Array, effort: Array, dense: 
     # Where f is straight, take the curvature at which a step is as long as x.
     straight = jnp.where(point.grad == 0, 1 / sizes, abs(point.grad)) / sizes
     if dense:
-        return Dense(product, error, straight, max(1, _MOST_ENTRIES // problem.objective.width))
-    return Krylov(product, error, straight, effort, problem.convex)
+        return Dense(product, error, straight, max(1, _MOST_ENTRIES // problem.traits.width))
+    return Krylov(product, error, straight, effort, problem)
 
 
 def _on_face(product: Linear, face: Linear | None) -> Linear:
@@ -139,14 +137,13 @@ class Dense:
         def shifted(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             # A matrix that is not nearly semidefinite usually needs a large shift.
             shift = jnp.where(carry[0] < tolerated, 8 * carry[0], jnp.maximum(4 * carry[0], 1e-4))
-            return shift, jnp.linalg.cholesky(matrix + shift * identity)
+            return shift, _eliminate(jnp.column_stack([matrix + shift * identity, identity, balance * right]))
 
         least = float(jnp.finfo(right.dtype).eps)
         tolerated = 32 * n**0.5 * self.error
-        unfactored = (jnp.asarray(least / 2, right.dtype), jnp.full_like(matrix, jnp.nan))
-        shift, factor = jax.lax.while_loop(lambda c: ~(c[1][-1, -1] > 0) & (c[0] < 4 * n), shifted, unfactored)
-        # Multiplying by the inverse would lose the accuracy that substitution keeps.
-        both = jax.scipy.linalg.cho_solve((factor, True), jnp.column_stack([identity, balance * right]))
+        unfactored = (jnp.asarray(least / 2, right.dtype), jnp.full((n, 2 * n + 1), jnp.nan, right.dtype))
+        shift, rows = jax.lax.while_loop(lambda c: ~(c[1][-1, n - 1] > 0) & (c[0] < 4 * n), shifted, unfactored)
+        both = tree.matmul(rows[:, n:-1].T, rows[:, n:])
         inverse, x = both[:, :n], balance * both[:, n]
 
         # Inverse iteration, from the column that holds most of the lowest eigenvector.
@@ -154,6 +151,20 @@ class Dense:
         escape = jax.lax.fori_loop(0, 8 * (shift > tolerated), lambda _, v: _unit(tree.matmul(inverse, v)), escape)
         inverse = balance[:, None] * inverse * balance
         return Solution(x, tree.all_finite(x), shift > 8 * tolerated, _unit(balance * escape), jnp.int32(0), inverse)
+
+
+def _eliminate(rows: Array) -> Array:
+    """[A, B] ↦ [Lᵀ, L⁻¹B] for A = LLᵀ, or NaN from the row where A turns out not to be positive definite.
+
+    LAPACK's threads go on spinning after a call, and take the cores from the next gradients. It is also slow under
+    `vmap`.
+    """
+
+    def next_row(j: Array, done: Array) -> Array:
+        row = rows[j] - tree.matmul(done[:, j], done)
+        return jax.lax.dynamic_update_index_in_dim(done, row * jax.lax.rsqrt(row[j]), j, 0)
+
+    return jax.lax.fori_loop(0, len(rows), next_row, jnp.zeros_like(rows))
 
 
 class _Gradients(NamedTuple):
@@ -167,8 +178,8 @@ class _Gradients(NamedTuple):
 
 
 class Krylov:
-    def __init__(self, product: Linear, error: float, straight: Array, effort: Array, convex: bool) -> None:
-        self.product, self.error, self.effort, self.convex = product, error, effort, convex
+    def __init__(self, product: Linear, error: float, straight: Array, effort: Array, problem: Problem) -> None:
+        self.product, self.error, self.effort, self.problem = product, error, effort, problem
         self.faces = jnp.minimum(1 + effort // 500, 10)
         probes = jnp.clip(effort // 50, _PROBES, 64)
 
@@ -206,7 +217,9 @@ class Krylov:
         """By conjugate gradients: roughly if the answer is long beside x, and with care if it is short."""
         length, tol, reduction = aim
         operator = _on_face(lambda v: unit * self.product(unit * v), face)
-        weights = 1.0 if face is None else _bounded(self.diagonal * unit * unit)
+        weights: Any = 1.0 if face is None else _bounded(self.diagonal * unit * unit)
+        if self.problem.term.separable:  # It honours any units, so the weights are all alike.
+            weights = jnp.max(weights)
         shift = 4 * self.error
 
         def iterate(c: _Gradients) -> _Gradients:
@@ -240,7 +253,7 @@ class Krylov:
         newton = run(right / scale, most, enough)
         x = jnp.where(newton.products > (newton.bend <= 0), newton.x, newton.direction) * scale
         last, products = newton, newton.products
-        if not self.convex:
+        if not self.problem.convex:
             # By symmetry the gradient can be blind to the way down from a saddle. A random vector is not.
             suspect = (newton.bend > 0) & (tree.inner(x, right) <= jnp.maximum(tol**2, 1e-3) * length**2)
             random = _unit((face or (lambda v: v))(scatter(right, -self.effort)) * jnp.sqrt(weights))

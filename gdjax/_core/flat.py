@@ -11,6 +11,7 @@ from gdjax._core import tree
 from gdjax._core.node import Node, static
 from gdjax._core.problem import Objective, Point, Problem
 from gdjax._core.prox import Prox
+from gdjax._core.traits import Traits
 from gdjax._core.tree import PyTree
 
 
@@ -55,12 +56,8 @@ class _FlatObjective(Objective):
         return Point(x, point.value.astype(x.dtype), self.layout.ravel(point.grad))
 
     @property
-    def primitives(self) -> frozenset[str]:
-        return self.inner.primitives
-
-    @property
-    def width(self) -> int:
-        return self.inner.width
+    def traits(self) -> Traits:
+        return self.inner.traits
 
 
 class _FlatProx(Prox):

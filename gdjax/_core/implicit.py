@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from gdjax._core import curvature, newton, programs, tree
 from gdjax._core.problem import Objective, Point, Problem
+from gdjax._core.traits import Traits
 from gdjax._core.tree import PyTree
 
 _MOST_REFINEMENTS = 8
@@ -28,8 +29,8 @@ class _Beside(Objective):
         return self.inner.evaluate(x + self.offset)._replace(x=x)
 
     @property
-    def width(self) -> int:
-        return self.inner.width
+    def traits(self) -> Traits:
+        return self.inner.traits
 
 
 @jax.custom_jvp
@@ -103,7 +104,7 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array) -> Array:
     sizes = curvature.typical(abs(at))
     offset = jax.lax.stop_gradient(problem.term.project(at + 2 * problem.eps * sizes) - at)
     fixed = jax.lax.stop_gradient(problem.replace(objective=_Beside(problem.objective, offset)))
-    point, dense = fixed.evaluate(at), x.size <= curvature.DENSE
+    point, dense = fixed.evaluate(at), problem.traits.affords_hessian(x.size, problem.free)
     hessian = curvature.measure(fixed.replace(convex=True), point, sizes, jnp.int32(100), dense)
     steps = 1 / hessian.diagonal if problem.free else newton.safe_steps(fixed, point, hessian, sizes)
     unit = jnp.sqrt(steps)

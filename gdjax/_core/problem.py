@@ -11,6 +11,7 @@ from gdjax._core.node import Node, static
 from gdjax._core.prox import Free, Prox
 from gdjax._core.result import RUNNING, Status
 from gdjax._core.tracing import Lifted
+from gdjax._core.traits import Traits
 from gdjax._core.tree import PyTree
 
 
@@ -63,14 +64,8 @@ class Objective(Node):
         return False
 
     @property
-    def primitives(self) -> frozenset[str]:
-        """The operations in it that may have a kink, or no second derivative."""
-        return frozenset()
-
-    @property
-    def width(self) -> int:
-        """The number of entries in the largest array that an evaluation makes, where that is more than x."""
-        return 1
+    def traits(self) -> Traits:
+        return Traits()
 
 
 class Function(Objective):
@@ -86,12 +81,8 @@ class Function(Objective):
         return Point(x, tree.widen(value), jax.tree.map(jnp.conj, grad), aux)
 
     @property
-    def primitives(self) -> frozenset[str]:
-        return self.value_and_grad.program.primitives
-
-    @property
-    def width(self) -> int:
-        return self.value_and_grad.program.largest_intermediate
+    def traits(self) -> Traits:
+        return self.value_and_grad.program.traits(len(self.value_and_grad.constants))
 
 
 class Problem(Node):
@@ -108,6 +99,10 @@ class Problem(Node):
     @property
     def free(self) -> bool:
         return isinstance(self.term, Free)
+
+    @property
+    def traits(self) -> Traits:
+        return self.objective.traits
 
     @property
     def provable(self) -> bool:

@@ -6,26 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import curvature, newton, tree
+from gdjax._core import curvature, newton, probing, tree
 from gdjax._core.line_search import Line
 from gdjax._core.problem import Point, Problem
-
-_KINKS = frozenset(
-    {"abs", "argmax", "argmin", "clamp", "cummax", "cummin", "ge", "gt", "le", "lt", "max", "min", "reduce_max"}
-    | {"reduce_min", "sign", "sort", "sqrt", "top_k", "pure_callback"}
-)
-_UNDERFLOWS = frozenset({"erf", "erfc", "exp", "expm1", "logistic", "tanh"})
-_PROBE_SCALES = 12
-
-
-def may_have_kinks(problem: Problem) -> bool:
-    return bool(problem.objective.primitives & _KINKS)
-
-
-def _may_underflow(problem: Problem) -> bool:
-    """Whether a flat stretch of f may be a slope too slight for the dtype. That of a hinge is truly flat."""
-    primitives = problem.objective.primitives
-    return bool(primitives & _UNDERFLOWS) or ("div" in primitives and not may_have_kinks(problem))
 
 
 class Drift(NamedTuple):
@@ -78,7 +61,9 @@ def examine(
     sizes = curvature.typical(abs(x) + abs(x - start.x) / 8)
     hessian = curvature.measure(problem, point, sizes, effort, dense)
     step = newton.step(problem, point, hessian, sizes, tol)
-    decrement, drop = step.decrement, start.value - point.value
+    # What XLA computed from x before the solve would hold its memory throughout.
+    step, point, start = jax.lax.optimization_barrier((step, point, start))
+    x, decrement, drop = point.x, step.decrement, start.value - point.value
 
     # What f changes by if each entry of x changes by its own size. No minimiser at 0 is ever reached to a
     # relative accuracy, so the start lends a scale, far below any digit of its own.
@@ -102,43 +87,13 @@ def examine(
     reach = jnp.sqrt(size + origin + abs(point.value))
     way = jnp.where(saddle, step.solution.escape * jnp.where(reach > 0, reach, 1), jnp.where(flat, back, 0))
     wanted = jnp.where(saddle, close | faint | stuck, (close | faint) & jnp.any(flat))
-    probe = _probe(problem, point, way, hessian, noise, wanted)
+    probe = probing.look(problem, point, way, hessian.bends == 0, noise, wanted, saddle)
 
     escaped = probe.value < point.value - noise - jnp.where(saddle, 0, decrement)
     line = tree.where(escaped, Line.to(problem, point, probe.x, probe.value - point.value), step.line)
     dead = jnp.all((hessian.bends == 0) & (point.grad == 0)) & ~jnp.all(probe.rose)
-    plateau = dead & _may_underflow(problem)
+    plateau = dead & problem.traits.may_underflow
     # On a boundary, the ways down from a saddle may all lead out of the set.
     sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down) & (not problem.convex))
-    products = hessian.products + step.solution.products + (not (dense or problem.convex))
+    products = hessian.products + step.solution.products + probe.evals + (not (dense or problem.convex))
     return Finding(step._replace(line=line), close & sound, exact, faint & sound, plateau & ~escaped, escaped, products)
-
-
-class _Probe(NamedTuple):
-    x: Array
-    value: Array
-    rose: Array
-    """On each side, whether a higher value was seen."""
-    curves_down: Array
-    """Whether the model falls along any of the feasible moves."""
-
-
-def _probe(
-    problem: Problem, point: Point, way: Array, hessian: curvature.Dense | curvature.Krylov, noise: Array, wanted: Array
-) -> _Probe:
-    """The lowest of the points x ± way/4ᵏ, and then of the same with random weights on the entries of `way`."""
-
-    def look(i: Array, best: _Probe) -> _Probe:
-        t = (1 - 2 * (i % 2)) * jnp.exp2(-2 * (i // 2 % _PROBE_SCALES).astype(way.dtype))
-        x = problem.term.project(point.x + t * way * jnp.where(i < 2 * _PROBE_SCALES, 1, curvature.scatter(way, i)))
-        value = problem.total(problem.evaluate(x))
-        lower = jnp.isfinite(value) & (value < best.value)
-        rose = best.rose | ((jnp.arange(2) == i % 2) & ~(value <= point.value + noise))
-        curves_down = best.curves_down
-        if not problem.free:
-            move = x - point.x
-            curves_down |= (i < 2) & (value <= point.value + noise) & (tree.inner(move, hessian.product(move)) < 0)
-        return _Probe(jnp.where(lower, x, best.x), jnp.where(lower, value, best.value), rose, curves_down)
-
-    nothing = _Probe(point.x, point.value, jnp.zeros(2, bool), jnp.array(False))
-    return jax.lax.fori_loop(0, jnp.where(wanted, 4 * _PROBE_SCALES, 0), look, nothing)

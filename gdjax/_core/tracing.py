@@ -7,9 +7,10 @@ All handling of jaxprs is in this file.
 
 import functools
 import hashlib
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jax.extend import core
 from gdjax._core import frames, sharding
 from gdjax._core.node import Node, static
 from gdjax._core.sharding import is_tracing
+from gdjax._core.traits import Traits
 from gdjax._core.tree import PyTree
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -44,15 +46,11 @@ class Program:
     @functools.cached_property
     def primitives(self) -> frozenset[str]:
         """The names of the operations that it applies to floating-point numbers."""
-        return frozenset(
-            eqn.primitive.name for eqn in _equations(self.jaxpr) if any(_is_float(v.aval) for v in eqn.invars)
-        )
+        return _names(_equations(self.jaxpr))
 
-    @functools.cached_property
-    def largest_intermediate(self) -> int:
-        """The number of entries in the largest array that it computes."""
-        sizes = (getattr(v.aval, "size", 1) for eqn in _equations(self.jaxpr) for v in eqn.outvars)
-        return max(sizes, default=1)
+    def traits(self, constants: int) -> Traits:
+        """Of the function of all but the first few inputs."""
+        return _traits(self, constants)
 
 
 class Lifted(Node):
@@ -87,7 +85,10 @@ def lift(fn: Callable[..., PyTree], *examples: PyTree, args: tuple[Any, ...] = (
 
     closed, shapes = jax.make_jaxpr(wrapper, return_shape=True)(data, *examples)
     if _hides_constants(closed.jaxpr):
-        closed = jax.make_jaxpr(functools.partial(_inline, closed))(*jax.tree.leaves((data, examples)))
+        # Opening the jitted calls brings the arrays that they captured to the surface.
+        replay = functools.partial(_replay, closed.jaxpr, apply=_bind)
+        consts = list(closed.consts)
+        closed = jax.make_jaxpr(lambda inputs: replay(consts + inputs))(jax.tree.leaves((data, examples)))
     inner = closed.jaxpr
     inputs = [*inner.constvars, *inner.invars]
     jaxpr = core.Jaxpr([], inputs, inner.outvars, inner.eqns, inner.effects, inner.debug_info.with_unknown_names())
@@ -112,12 +113,19 @@ def _is_float(aval: Any) -> bool:
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """Every equation, nested ones included, but for the insides of functions with their own derivative."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        if eqn.primitive.name not in _CUSTOM_RULES:
-            for inner in core.jaxprs_in_params(eqn.params):
-                yield from _equations(inner)
+    return (inner for eqn in jaxpr.eqns for inner in _with_nested(eqn))
+
+
+def _with_nested(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    """The equation and all within it, but for the insides of functions with their own derivative."""
+    yield eqn
+    if eqn.primitive.name not in _CUSTOM_RULES:
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def _names(equations: Iterator[core.JaxprEqn]) -> frozenset[str]:
+    return frozenset(eqn.primitive.name for eqn in equations if any(_is_float(v.aval) for v in eqn.invars))
 
 
 def _bind(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
@@ -131,19 +139,53 @@ def _hides_constants(jaxpr: core.Jaxpr) -> bool:
     return any(call.consts or _hides_constants(call.jaxpr) for call in calls)
 
 
-def _inline(closed: Any, *inputs: Any) -> list[Any]:
-    """Replay a jaxpr with its jitted calls opened, so that the arrays they captured come to the surface."""
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
+def _replay(jaxpr: core.Jaxpr, inputs: list[Any], apply: Callable[[core.JaxprEqn, list[Any]], list[Any]]) -> list[Any]:
+    """Run a jaxpr on its constants and arguments with its jitted calls opened, and `apply` for each other equation."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
     def read(atoms: Any) -> list[Any]:
         return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
 
     for eqn in jaxpr.eqns:
-        given = read(eqn.invars)
-        outputs = _inline(eqn.params["jaxpr"], *given) if eqn.primitive.name == "jit" else _bind(eqn, given)
+        given, call = read(eqn.invars), eqn.params["jaxpr"] if eqn.primitive.name == "jit" else None
+        outputs = apply(eqn, given) if call is None else _replay(call.jaxpr, [*call.consts, *given], apply)
         values.update(zip(eqn.outvars, outputs, strict=True))
     return read(jaxpr.outvars)
+
+
+class _Trail(NamedTuple):
+    """Stands for an array that depends on x."""
+
+    operations: frozenset[str] = frozenset()
+    positive: bool = False
+
+
+@functools.lru_cache(64)
+def _traits(program: Program, constants: int) -> Traits:
+    def follow(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+        name, trails = eqn.primitive.name, [item for item in inputs if isinstance(item, _Trail)]
+        if not trails or name == "stop_gradient":
+            return [None] * len(eqn.outvars)
+        # A softmax takes the absolute value of a sum of exponentials, which is no kink.
+        positive = trails[0].positive and len(trails) == 1
+        zero = isinstance(inputs[-1], float | np.ndarray) and not np.any(inputs[-1])
+        harmless = positive and (name == "abs" or (name == "ge" and zero))
+        own = frozenset() if harmless else _names(_with_nested(eqn))
+        positive = name == "exp" or (positive and name in ("reduce_sum", "broadcast_in_dim"))
+        return [_Trail(own.union(*(trail.operations for trail in trails)), positive)] * len(eqn.outvars)
+
+    def multiplications(eqn: core.JaxprEqn) -> int:
+        summed = (eqn.invars[0].aval.shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
+        return eqn.outvars[0].aval.size * math.prod(summed)
+
+    inputs = [None if i < constants else _Trail() for i in range(len(program.jaxpr.invars))]
+    outputs = [item for item in _replay(program.jaxpr, inputs, follow) if isinstance(item, _Trail)]
+    equations = list(_equations(program.jaxpr))
+    return Traits(
+        frozenset().union(*(trail.operations for trail in outputs)),
+        max((getattr(v.aval, "size", 1) for eqn in equations for v in eqn.outvars), default=1),
+        sum(multiplications(eqn) for eqn in equations if eqn.primitive.name == "dot_general"),
+    )
 
 
 # Library functions reuse their inner jaxprs from call to call, so each is described once.

@@ -9,7 +9,6 @@ from gdjax._core import tree
 from gdjax._core.line_search import Line
 from gdjax._core.newton import Newton
 from gdjax._core.problem import Point, Problem
-from gdjax._core.stopping import may_have_kinks
 from gdjax.methods.base import Method, Move
 
 
@@ -40,7 +39,7 @@ class BFGS(Method):
         valid = move.accepted & (sy > 0) & (yu > 0) & jnp.isfinite(yu / sy)
         # H learns to shrink by itself, and is slow to grow. Across a kink, the first move says nothing of its size.
         growth = jnp.clip(-move.t * tree.inner(s, point.grad - y) / sy, 1, 1e3)
-        scale = jnp.where(valid, jnp.where(memory.guessed & (not may_have_kinks(problem)), sy / yu, growth), 1)
+        scale = jnp.where(valid, jnp.where(memory.guessed & (not problem.traits.may_have_kinks), sy / yu, growth), 1)
         v = jnp.where(valid, s / sy, 0)
         w = jnp.where(valid, (1 + scale * yu / sy) / 2 * s - scale * u, 0)
         H = scale * H + (jnp.outer(v, w) + jnp.outer(w, v))

@@ -10,7 +10,6 @@ from gdjax._core import certificate, loop, tree
 from gdjax._core.node import Node, static
 from gdjax._core.problem import Point, Problem
 from gdjax._core.result import RUNNING, History, Result, Status
-from gdjax._core.stopping import may_have_kinks
 from gdjax._core.tree import PyTree
 from gdjax.averaging import POWERS, Mean
 from gdjax.step_sizes import Rule
@@ -140,7 +139,7 @@ class Descent(Node):
         rose = problem.total(last) > problem.total(start)
         steepening = tree.ratio(tree.norm(last.grad), tree.norm(start.grad))
         blown_up = rose & (steepening > _BLOW_UP) & (tree.norm(last.x) > _BLOW_UP * tree.norm(start.x))
-        if not (batched or may_have_kinks(problem)) and self.rule.proportional:
+        if not (batched or problem.traits.may_have_kinks) and self.rule.proportional:
             # Far from the origin, a smooth f can blow up for long before x grows.
             blown_up |= (
                 rose

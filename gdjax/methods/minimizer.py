@@ -122,7 +122,7 @@ class Minimizer(Node):
             return 200 + n
         if not self.strategy.dense:
             return 150
-        return 5 + n // 4 if self.problem.free else 20 + n
+        return int(4 + 1.2 * min(self.problem.traits.hessian_cost(n, self.problem.free), n))
 
     def advance(self, state: State, count: int | Array) -> State:
         first = state.step
@@ -191,7 +191,9 @@ class Minimizer(Node):
 
     def _review(self, state: State) -> State:
         """Measure the curvature, judge the point, and set out along the Newton step."""
-        problem, point, last, due = self.problem, state.point, state.review, state.status == _DUE
+        # Tied to the status, the measurement cannot be hoisted out of its loop, where it would run uncalled for.
+        point, due = jax.lax.optimization_barrier((state.point, state.status == _DUE))
+        problem, last = self.problem, state.review
         noise = self._noise(state, tree.abs_dot(point.grad, point.x))
         if state.best is not None:
             point = tree.where(state.best.value < point.value - noise, state.best, point)
@@ -202,7 +204,7 @@ class Minimizer(Node):
         # A start may sit on a sharp bend that one real step would leave behind.
         newton, close = found.newton, found.close & (state.evals > 1)
 
-        kinked = stopping.may_have_kinks(problem) & ~state.trusted
+        kinked = problem.traits.may_have_kinks & ~state.trusted
         gain = last.value - point.value
         crawling = self.strategy.gives_way & kinked & (gain < 0.01 * newton.decrement)
         progress = ((gain > noise) & ~crawling) | ((newton.decrement < last.decrement / 4) & ~newton.solution.saddle)

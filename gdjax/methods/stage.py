@@ -11,6 +11,7 @@ from gdjax._core.node import Node
 from gdjax._core.problem import Objective, Point, Problem
 from gdjax._core.prox import Free
 from gdjax._core.result import RUNNING, History, Result, Status
+from gdjax._core.traits import Traits
 from gdjax._core.tree import PyTree
 from gdjax.methods.minimizer import Minimizer, State, Strategy
 
@@ -29,12 +30,8 @@ class _Unfolded(Objective):
         return Point(x, self.problem.total(point) + self.c * distance, grad + self.c * outwards)
 
     @property
-    def primitives(self) -> frozenset[str]:
-        return self.problem.objective.primitives | {"abs"}
-
-    @property
-    def width(self) -> int:
-        return self.problem.objective.width
+    def traits(self) -> Traits:
+        return self.problem.traits._replace(operations=self.problem.traits.operations | {"abs"})
 
 
 class Stage(Node):

@@ -7,6 +7,7 @@ from jax import Array
 
 from gdjax._core import checks, sharding, tree
 from gdjax._core.problem import Objective, Point
+from gdjax._core.traits import Traits
 from gdjax.objectives import data
 
 
@@ -61,8 +62,9 @@ class LeastSquares(Objective):
         return True
 
     @property
-    def width(self) -> int:
-        return self.y.size
+    def traits(self) -> Traits:
+        X = data.as_matrix(self.X)
+        return Traits(width=self.y.size, products=2 * X.full * X.shape[1] * self.y.size)
 
 
 class _Reduced(Objective):
