@@ -133,10 +133,13 @@ def run(
             result = loop.once_if(result.status == int(Status.STALLED), go_on, result)
         return result
 
+    def limited(stage: Stage, limit: Any) -> Result:
+        return in_turn(stage.replace(max_steps=jnp.minimum(stage.max_steps, limit)))
+
     stage = Stage(problem, x, first, tol, np.int32(max_steps))
     if not tracing.is_tracing():
         return in_turn(stage)
-    result = lanes.in_groups(in_turn, jax.lax.stop_gradient(stage), max(problem.traits.width, tree.size(x)))
+    result = lanes.in_groups(limited, jax.lax.stop_gradient(stage), max(problem.traits.width, tree.size(x)))
     return differentiable(problem, result, x)
 
 

@@ -19,7 +19,7 @@ class Probe(NamedTuple):
     """The lowest point seen."""
     value: Array
     rose: Array
-    """On each side, whether a higher value was seen."""
+    """Whether a higher value was seen: on each side along `way`, and in a later round."""
     curves_down: Array
     """Whether f curves down along a longest move, and does not rise."""
     evals: Array
@@ -31,6 +31,11 @@ class Probe(NamedTuple):
     """Whether f has behaved as a parabola at this scale."""
     level: Array
     """Whether it has stayed within rounding at this scale."""
+
+    @property
+    def enclosed(self) -> Array:
+        """Whether f rises around the point, and not on one side only."""
+        return (self.rose[0] == self.rose[1]) & jnp.any(self.rose)
 
 
 def look(
@@ -45,7 +50,7 @@ def look(
         i = seen.position
         kind, side = i // _ROUND, i % 2
         t = (1 - 2 * side) * jnp.exp2(-2 * (i % _ROUND // 2).astype(way.dtype))
-        along = way * jnp.where(kind == _PLAIN, 1, curvature.scatter(way, i))
+        along = way * jnp.where(kind == _PLAIN, 1, curvature.scatter(way, i // 2))
         along = jnp.where(kind == _GUIDED, seen.guide.astype(way.dtype) * way, along)
         new = problem.evaluate(problem.term.project(point.x + t * along))
         value, move = problem.total(new), new.x - point.x
@@ -55,14 +60,14 @@ def look(
 
         foreseen = tree.inner(move, point.grad) + bend / 2 + problem.term.value(new.x) - problem.term.value(point.x)
         parabolic = (seen.parabolic | (side == 0)) & (bend > 0) & (abs(rise - foreseen) <= bend / 8 + noise) & ~saddle
-        level = (seen.level | (side == 0)) & (abs(rise) <= noise)
+        level = (seen.level | (side == 0)) & (abs(rise) + abs(bend) / 8 <= noise)
         following = jnp.where(jnp.any(guide != 0) & (kind == _PLAIN), _GUIDED, jnp.where(parabolic, _DONE, _RANDOM))
         over = (side == 1) & (parabolic | level | (i % _ROUND == _ROUND - 1))
         lower = jnp.isfinite(value) & (value < seen.value)
         return Probe(
             x=jnp.where(lower, new.x, seen.x),
             value=jnp.where(lower, value, seen.value),
-            rose=seen.rose | ((jnp.arange(2) == side) & ~(rise <= noise)),
+            rose=seen.rose | ((jnp.arange(3) == jnp.where(kind == _PLAIN, side, 2)) & ~(rise <= noise)),
             curves_down=seen.curves_down | ((i < 2) & (rise <= noise) & (bend < 0)),
             evals=seen.evals + 1,
             position=jnp.where(over, jnp.maximum(following, kind + 1) * _ROUND, i + 1).astype("int32"),
@@ -72,5 +77,5 @@ def look(
         )
 
     no, count = jnp.array(False), jnp.int32(0)
-    start = Probe(point.x, point.value, jnp.zeros(2, bool), no, count, count, jnp.zeros_like(way, "int8"), no, no)
+    start = Probe(point.x, point.value, jnp.zeros(3, bool), no, count, count, jnp.zeros_like(way, "int8"), no, no)
     return jax.lax.while_loop(lambda seen: wanted & (seen.position < _DONE * _ROUND), evaluate, start)

@@ -91,7 +91,7 @@ def examine(
 
     escaped = probe.value < point.value - noise - jnp.where(saddle, 0, decrement)
     line = tree.where(escaped, Line.to(problem, point, probe.x, probe.value - point.value), step.line)
-    dead = jnp.all((hessian.bends == 0) & (point.grad == 0)) & ~jnp.all(probe.rose)
+    dead = jnp.all((hessian.bends == 0) & (point.grad == 0)) & ~probe.enclosed
     plateau = dead & problem.traits.may_underflow
     # On a boundary, the ways down from a saddle may all lead out of the set.
     sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down) & (not problem.convex))

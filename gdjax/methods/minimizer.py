@@ -219,9 +219,11 @@ class Minimizer(Node):
 
         # Away from a minimum the Hessian may be indefinite, and then the method's own line is the better one.
         descends = (newton.line.slope <= 0) & tree.all_finite(newton.line) & jnp.any(newton.line.direction != 0)
-        on_newton = descends & ~(due & newton.solution.saddle & problem.free & ~found.escaped & (state.step > 0))
-        leaps = on_newton & problem.free & ~close & ~found.escaped
-        otherwise = tree.where(due & self.method.monotone, state.line, Line.downhill(problem, point, newton.steps))
+        on_newton = descends & ~(due & newton.solution.saddle & problem.free & ~found.escaped)
+        leaps = problem.free & jnp.where(on_newton, ~close & ~found.escaped, state.step == 0)
+        own_line = due & self.method.monotone & (state.step > 0)
+        otherwise = tree.where(own_line, state.line, Line.downhill(problem, point, newton.steps))
+        line = tree.where(on_newton, newton.line, otherwise)
         use = (~kinked & (on_newton | ~due)) | ((last.idle < _PATIENCE // 2) & (idle >= _PATIENCE // 2))
         period = jnp.where(kinked, jnp.minimum(last.period, 2**28) * 2, self._period(point.x.size))
         claim = jnp.where(close, jnp.where(found.exact, jnp.inf, 0.4 * newton.decrement), -1)
@@ -232,8 +234,8 @@ class Minimizer(Node):
         return state._replace(
             status=_first(endings),
             point=point,
-            line=tree.where(on_newton, newton.line, otherwise),
-            search=Search.begin(noise)._replace(t=jnp.where(leaps, _first_try(newton.line, point, state.start), 1)),
+            line=line,
+            search=Search.begin(noise)._replace(t=jnp.where(leaps, _first_try(line, point, state.start), 1)),
             on_newton=on_newton,
             memory=self.method.absorb(state.memory, newton, use),
             review=Review(

@@ -178,6 +178,15 @@ def test_degenerate_saddles_are_not_convergence(f, n):
         assert not gdjax.minimize(f, np.full(n, n > 2)).converged
 
 
+@pytest.mark.parametrize("power", [3, 4])
+def test_a_saddle_with_no_curvature_is_left_along_one_entry_among_many(power):
+    def f(x, bad):
+        return jnp.sum(jnp.where(bad, x**6 - x**power, 5 * x**4))
+
+    r = gdjax.minimize(f, np.zeros(100), args=(np.arange(100) == 37,))
+    assert r.x[37] ** (6 - power) == pytest.approx(power / 6, rel=1e-3)
+
+
 @pytest.mark.parametrize("spread", [0.0, 1.0], ids=["from the saddle at 0", "from anywhere"])
 @pytest.mark.slow
 def test_matrix_factorisation(dtype, spread):
@@ -226,3 +235,14 @@ def test_a_jump_in_f_is_not_taken_for_rounding():
     f = lambda x: jnp.sum((x - 3) ** 2) + 50 * (x[0] > 1)  # noqa: E731
     with pytest.warns(ConvergenceWarning, match="STALLED"):
         assert gdjax.minimize(f, [0, 0]).value <= 8
+
+
+@pytest.mark.slow
+def test_slow_lanes_among_many_get_all_their_steps():
+    def solve(steepness):
+        return gdjax.minimize(lambda x: (1 - x[0]) ** 2 + steepness * (x[1] - x[0] ** 2) ** 2, [-1.2, 1])
+
+    slow = np.arange(5000) % 700 == 699
+    r = jax.vmap(solve)(np.where(slow, 1e4, 0.1))
+    assert np.all(r.converged) and r.steps[slow].min() > 5 * r.steps[~slow].max()
+    np.testing.assert_allclose(r.x, np.ones((5000, 2)), rtol=1e-3)
