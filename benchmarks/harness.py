@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 
 TOLERANCES = tuple(10.0**-k for k in range(1, 15))
+TURN = 0.15
 PATIENCE = 10.0
 """Seconds. A solver that misses the accuracy in a run this long is not tried at tighter tolerances."""
 
@@ -29,14 +30,19 @@ def timed(call):
     return result, time.perf_counter() - start
 
 
-def best_times(calls, budget=0.3):
-    """The least seconds of each warm call. They take turns, so that a slow spell hits all alike."""
-    best = {name: timed(call)[1] for name, call in calls.items()}
-    repeats = {name: min(2000, max(1, round(budget / seconds))) for name, seconds in best.items()}
-    for turn in range(max(repeats.values(), default=0) + 1):
+def best_times(calls, rounds=2):
+    """The least seconds of each warm call. They take turns, so that a slow spell hits all alike.
+
+    BLAS threads spin for a tenth of a second after a call and slow whatever runs next, so a turn lasts longer.
+    """
+    best = dict.fromkeys(calls, math.inf)
+    for _ in range(rounds):
         for name, call in calls.items():
-            if turn <= repeats[name] and (turn == 0 or best[name] < 2):
+            start, waited = time.perf_counter(), False
+            while not waited:
+                waited = time.perf_counter() - start > TURN
                 best[name] = min(best[name], timed(call)[1])
+                waited |= best[name] > 1
     return best
 
 

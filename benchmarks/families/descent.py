@@ -78,7 +78,7 @@ def time_loops(loops, steps, size, x, data):
     }
     results = {name: call() for name, call in calls.items()}
     np.testing.assert_allclose(results["gdjax"], results["scan"], atol=1e-3 * float(abs(results["scan"]).max()))
-    return {name: 1e6 * seconds / steps for name, seconds in harness.best_times(calls, budget=1.0).items()}
+    return {name: 1e6 * seconds / steps for name, seconds in harness.best_times(calls, rounds=4).items()}
 
 
 def any_function(rng, confirm):

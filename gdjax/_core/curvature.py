@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import tree
+from gdjax._core import cholesky, tree
 from gdjax._core.problem import Point, Problem
 
 _MOST_ENTRIES = 2**22
@@ -134,16 +134,19 @@ class Dense:
         balance = jax.lax.rsqrt(_bounded(weights))
         matrix = balance[:, None] * matrix * balance
 
-        def shifted(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        sides = jnp.column_stack([identity, balance * right])
+
+        def shifted(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             # A matrix that is not nearly semidefinite usually needs a large shift.
             shift = jnp.where(carry[0] < tolerated, 8 * carry[0], jnp.maximum(4 * carry[0], 1e-4))
-            return shift, _eliminate(jnp.column_stack([matrix + shift * identity, identity, balance * right]))
+            upper, halfway = cholesky.factor(matrix + shift * identity, sides)
+            return shift, upper[-1, -1] > 0, halfway
 
         least = float(jnp.finfo(right.dtype).eps)
         tolerated = 32 * n**0.5 * self.error
-        unfactored = (jnp.asarray(least / 2, right.dtype), jnp.full((n, 2 * n + 1), jnp.nan, right.dtype))
-        shift, rows = jax.lax.while_loop(lambda c: ~(c[1][-1, n - 1] > 0) & (c[0] < 4 * n), shifted, unfactored)
-        both = tree.matmul(rows[:, n:-1].T, rows[:, n:])
+        unfactored = (jnp.asarray(least / 2, right.dtype), jnp.array(False), sides)
+        shift, _, halfway = jax.lax.while_loop(lambda c: ~c[1] & (c[0] < 4 * n), shifted, unfactored)
+        both = tree.matmul(halfway[:, :n].T, halfway)
         inverse, x = both[:, :n], balance * both[:, n]
 
         # Inverse iteration, from the column that holds most of the lowest eigenvector.
@@ -151,20 +154,6 @@ class Dense:
         escape = jax.lax.fori_loop(0, 8 * (shift > tolerated), lambda _, v: _unit(tree.matmul(inverse, v)), escape)
         inverse = balance[:, None] * inverse * balance
         return Solution(x, tree.all_finite(x), shift > 8 * tolerated, _unit(balance * escape), jnp.int32(0), inverse)
-
-
-def _eliminate(rows: Array) -> Array:
-    """[A, B] ↦ [Lᵀ, L⁻¹B] for A = LLᵀ, or NaN from the row where A turns out not to be positive definite.
-
-    LAPACK's threads go on spinning after a call, and take the cores from the next gradients. It is also slow under
-    `vmap`.
-    """
-
-    def next_row(j: Array, done: Array) -> Array:
-        row = rows[j] - tree.matmul(done[:, j], done)
-        return jax.lax.dynamic_update_index_in_dim(done, row * jax.lax.rsqrt(row[j]), j, 0)
-
-    return jax.lax.fori_loop(0, len(rows), next_row, jnp.zeros_like(rows))
 
 
 class _Gradients(NamedTuple):

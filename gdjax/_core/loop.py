@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -30,6 +31,9 @@ _LONG_RUN = 25
 _PIECE_RECORDS = 1024
 _MOST_RECORDED = 2**24
 """A history leaves out the iterates if they have more entries than this."""
+_MOST_UNTIMED = 1024
+_first_pieces: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""For each program, the length of a piece when it last ran. A short run then needs only one."""
 
 
 class Solver(Protocol):
@@ -125,17 +129,17 @@ def run(
         state, history = _run_whole(solver, state, steps, every, keep_x, bool(progress))
         return report(state).replace(history=history)
 
+    advance = _advance.program(solver, state, np.int32(0))
     with watch.held_interrupts() as pressed, contextlib.closing(watch.Bar(steps)) as bar:
         records = [_observe(solver, state, keep_x)] if every else []
-        first, done, piece, pieces, stop = int(state.step), 0, 1, 0, False
-        agree = sharding.agreement(state)
+        agree, first = sharding.agreement(state), int(state.step) if progress else 0
+        (piece,), done, pieces, running, stop = agree(_first_pieces.get(advance, 1)), 0, 0, True, False
         if progress:
             bar.show(0)
-        while done < steps and int(state.status) == RUNNING and not stop:
-            began = time.perf_counter()
-            count = min(piece, steps - done)
+        while done < steps and running and not stop:
+            began, count = time.perf_counter(), min(piece, steps - done)
             if not every:
-                state = _advance(solver, state, np.int32(count))
+                state = advance(solver, state, np.int32(count))
             else:
                 length = min(count, every - done % every)
                 blocks = min(count // every, _PIECE_RECORDS) if length == every else 1
@@ -144,12 +148,13 @@ def run(
                 count = blocks * length
                 if (done + count) % every == 0 or done + count == steps or int(state.status) != RUNNING:
                     records.append(new)
-            done += count
-            jax.block_until_ready(state.status)
+            running, done, pieces = int(state.status) == RUNNING, done + count, pieces + 1
             piece = max(1, int(count * min(_PIECE_SECONDS / (time.perf_counter() - began), 4096)))
+            if running:
+                _first_pieces[advance] = min(piece, _MOST_UNTIMED)
             # Processes that share arrays must make the same calls, though their clocks and keyboards differ.
             piece, go_on = agree(min(piece, steps), not pressed())
-            stop, pieces = not go_on, pieces + 1
+            stop = not go_on
             if pieces == _LONG_RUN:
                 report(state)  # so that Ctrl-C need not wait for it to compile
             if progress:

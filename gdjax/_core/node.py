@@ -25,15 +25,19 @@ class Node:
         data = [field.name for field in fields if field.name not in fixed]
 
         def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
-            children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in data]
-            return children, tuple(getattr(node, name) for name in fixed)
+            get = vars(node).__getitem__
+            return list(map(get, data)), tuple(map(get, fixed))
+
+        def flatten_with_keys(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+            children, constants = flatten(node)
+            return list(zip(map(jax.tree_util.GetAttrKey, data), children, strict=True)), constants
 
         def unflatten(constants: Any, children: Any) -> Node:
             node = object.__new__(cls)
-            node._set(**dict(zip(fixed + data, (*constants, *children), strict=True)))
+            vars(node).update(zip(fixed + data, (*constants, *children), strict=True))
             return node
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def _set(self, **fields: Any) -> None:
         """Normalise fields, from `__post_init__`."""

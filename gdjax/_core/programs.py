@@ -20,16 +20,17 @@ class jit:
     ) -> None:
         self.fn, self.static_argnums, self.donate_argnums = fn, static_argnums, donate_argnums
 
-    def _for(self, args: tuple[Any, ...]) -> Any:
+    def program(self, *args: Any) -> Any:
+        """The jitted function for arguments of this structure."""
         leaves, treedef = jax.tree.flatten(args)
-        types = tuple((getattr(leaf, "shape", ()), getattr(leaf, "dtype", None)) for leaf in leaves)
+        types = tuple([(getattr(leaf, "shape", ()), getattr(leaf, "dtype", None)) for leaf in leaves])
         return _jitted(self, (treedef, types, tuple(args[i] for i in self.static_argnums)))
 
     def __call__(self, *args: Any) -> Any:
-        return self._for(args)(*args)
+        return self.program(*args)(*args)
 
     def eval_shape(self, *args: Any) -> Any:
-        return self._for(args).eval_shape(*args)
+        return self.program(*args).eval_shape(*args)
 
 
 @functools.lru_cache(KEPT)

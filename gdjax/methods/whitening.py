@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import programs, tree
+from gdjax._core import cholesky, programs, tree
 from gdjax._core.node import Node
 from gdjax.methods.equations import length
 from gdjax.objectives.design import Design
@@ -88,12 +88,12 @@ def correlations(A: Design, ridge: Any, gram: Array | None) -> tuple[Array, Arra
 def by_cholesky(A: Design, ridge: Any, gram: Array | None) -> tuple[Whitening, Array]:
     """The quick way, which is sound if it loses at most half the digits; and the Hessian, for `by_two_passes`."""
     norms, hessian = correlations(A, ridge, gram)
-    lower = jax.lax.linalg.cholesky(hessian, symmetrize_input=False)
-    inverse = jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(norms), dtype=norms.dtype), lower=True).T
+    upper, inverse = cholesky.factor(hessian, jnp.eye(len(norms), dtype=norms.dtype))
+    inverse = inverse.T
     sound = jnp.max(jnp.sum(inverse**2, 1)) < tree.eps(norms) ** -0.5
     # A column that varies only in its last digits is for the careful way to judge.
     sound &= jnp.all(_CLEAR_GAP * _data_noise(A) * jnp.sqrt(jnp.sum(inverse**2, 1)) < norms)
-    return Whitening(norms, inverse / norms[:, None], lower.T * norms[None], jnp.array(False), sound), hessian
+    return Whitening(norms, inverse / norms[:, None], upper * norms[None], jnp.array(False), sound), hessian
 
 
 @programs.jit

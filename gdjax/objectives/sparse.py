@@ -60,8 +60,10 @@ class Pieces(Matrix):
         return self.values.shape[1] - len(self.owners), self.width
 
     def dot(self, x: Array) -> Array:
-        terms = [per_row(self.values[k], x) * _at(x, self.columns[k]) for k in range(len(self.values))]
-        return self._collect(functools.reduce(jnp.add, terms))
+        # One gather is fastest, but for many columns it would take too much memory.
+        gathered = _at(x, self.columns) if x.ndim == 1 else [_at(x, columns) for columns in self.columns]
+        terms = [per_row(self.values[k], x) * gathered[k] for k in range(len(self.values))]
+        return self._collect(jax.lax.optimization_barrier(functools.reduce(jnp.add, terms)))
 
     def diagonal(self) -> Array:
         rows = jnp.concatenate([jnp.arange(self.shape[0], dtype=self.owners.dtype), self.owners])

@@ -1,0 +1,27 @@
+"""Cholesky's method, together with the forward substitution that always follows it."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax._core import tree
+
+_BY_ROWS = 256
+"""Up to this order a loop is used. LAPACK is slow under `vmap`, and its threads go on spinning after a call, which
+takes the cores from whatever follows."""
+
+
+def factor(A: Array, B: Array) -> tuple[Array, Array]:
+    """Lᵀ and L⁻¹B, where A = LLᵀ. The last entry of Lᵀ is NaN unless A is positive definite."""
+    n = len(A)
+    if n > _BY_ROWS:
+        lower = jax.lax.linalg.cholesky(A, symmetrize_input=False)
+        return lower.T, jax.scipy.linalg.solve_triangular(lower, B, lower=True)
+    rows = jnp.hstack([A, B])
+
+    def next_row(j: Array, done: Array) -> Array:
+        row = rows[j] - tree.matmul(done[:, j], done)
+        return jax.lax.dynamic_update_index_in_dim(done, row * jax.lax.rsqrt(row[j]), j, 0)
+
+    done = jax.lax.fori_loop(0, n, next_row, jnp.zeros_like(rows))
+    return jnp.triu(done[:, :n]), done[:, n:]
