@@ -91,7 +91,7 @@ def test_second_derivatives_on_a_curved_boundary(x64):
 
 def test_the_value_needs_no_linear_solve_and_a_plain_solve_no_derivative():
     def count(fn):
-        return jax.jit(fn).lower(jnp.ones(3)).as_text().count("dynamic_update_slice")  # one in each elimination
+        return jax.jit(fn).lower(jnp.ones(3)).as_text().count("stablehlo.while")
 
     alone = count(lambda c: nearest(c).x)
     assert count(jax.value_and_grad(lambda c: nearest(c).value)) == alone < count(jax.grad(lambda c: nearest(c).x[0]))

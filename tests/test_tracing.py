@@ -110,7 +110,7 @@ def test_second_order_rules_are_told_apart():
 
 def test_old_programs_are_freed_and_recent_ones_kept(compilations):
     double = programs.jit(lambda x: 2 * x)
-    oldest = weakref.ref(double._for((np.zeros(0),)))
+    oldest = weakref.ref(double.program(np.zeros(0)))
     for n in range(1, programs.KEPT + 1):
         double(np.zeros(1))
         double.eval_shape(np.zeros(n))

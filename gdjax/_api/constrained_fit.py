@@ -14,6 +14,7 @@ from gdjax._api import minimize, pose
 from gdjax._core import certificate, programs, tracing, tree
 from gdjax._core.problem import Problem
 from gdjax._core.result import Result, Status
+from gdjax._core.traits import DENSE
 from gdjax.methods import linear
 from gdjax.methods.whitening import Whitening
 from gdjax.objectives import LeastSquares
@@ -26,7 +27,7 @@ _MOST_COLUMNS = 1024
 
 def fit(source: Source, target: Array, constraint: Any, penalty: Any, options: linear.Options) -> Result:
     rows, n = source.design.shape
-    w = jax.device_put(np.zeros((n, *target.shape[1:]), target.dtype))
+    w: Any = np.zeros((n, *target.shape[1:]), target.dtype)
     problem = pose.pose(
         LeastSquares(source.design, target),
         w,
@@ -44,13 +45,25 @@ def fit(source: Source, target: Array, constraint: Any, penalty: Any, options: l
     if tracing.is_tracing():
         return _fit_traced(problem, w, options)
     factor = linear.whiten(source, None)
-    model, rough = _model(problem.objective, factor, None, w)
-    result = _finish(problem, _minimize_small(problem.replace(objective=model), factor, w, options))
-    if rough and result.status == Status.CONVERGED:
-        model, _ = _model(problem.objective, factor, model, result.x)
-        again = _minimize_small(problem.replace(objective=model), factor, result.x, _rest(options, result))
-        result = _after(result, _finish(problem, again)).replace(history=result.history)
+    # A tiny problem is over at once, and would spend most of its time passing from one program to the next.
+    one_round = _round if w.size > DENSE or options.every or options.progress else _round_in_one
+    model, rough, result = one_round(problem, factor, None, w, options)
+    result = _widened(problem, model, factor, result, options)
+    if rough and int(result.status) == Status.CONVERGED:
+        rest = _rest(options, result)
+        model, _, again = one_round(problem, factor, model, result.x, rest)
+        result = _after(result, _widened(problem, model, factor, again, rest)).replace(history=result.history)
     return result
+
+
+def _round(
+    problem: Problem, factor: Whitening, model: LeastSquares | None, w: Array, options: linear.Options
+) -> tuple[LeastSquares, Array, Result]:
+    model, rough = _model(problem.objective, factor, model, w)
+    return model, rough, _finish(problem, _minimize(problem.replace(objective=model), w, options))
+
+
+_round_in_one = programs.jit(_round)
 
 
 @programs.jit
@@ -82,19 +95,21 @@ def _minimize(problem: Problem, w: Array, options: linear.Options) -> Result:
     return minimize.run(problem, w, progress=options.progress, **settings)
 
 
-def _minimize_small(problem: Problem, factor: Whitening, w: Array, options: linear.Options) -> Result:
+def _widened(
+    problem: Problem, model: LeastSquares, factor: Whitening, result: Result, options: linear.Options
+) -> Result:
     """Steps square the condition number, so float32 may stall where its factor is sound. Then they go on in float64."""
-    result = _minimize(problem, w, options)
-    stuck = result.status == Status.STALLED or (result.status == Status.MAX_STEPS and options.max_steps is None)
-    if not stuck or w.dtype != np.float32 or not factor.sound or jax.default_backend() == "tpu":
+    status = int(result.status)
+    stuck = status == Status.STALLED or (status == Status.MAX_STEPS and options.max_steps is None)
+    if not stuck or result.x.dtype != np.float32 or not factor.sound or jax.default_backend() == "tpu":
         return result
     with jax.enable_x64(True):
-        model, x = jax.tree.map(lambda leaf: leaf.astype("float64"), (problem.objective, result.x))
+        model, x = jax.tree.map(lambda leaf: leaf.astype("float64"), (model, result.x))
         wide = problem.replace(objective=model, dtypes=(x.dtype,), eps=tree.eps(x))
         further = _minimize(wide, x, _rest(options, result))
         further = tree.cast_like(further, result.replace(history=None))
-    status = further.status if further.converged else result.status
-    return _after(result, further).replace(status=status, history=result.history)
+    further = further if further.converged else further.replace(status=result.status)
+    return _after(result, _finish(problem, further)).replace(history=result.history)
 
 
 def _rest(options: linear.Options, before: Result) -> linear.Options:

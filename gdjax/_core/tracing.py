@@ -174,7 +174,7 @@ def _traits(program: Program, constants: int) -> Traits:
         positive = name == "exp" or (positive and name in ("reduce_sum", "broadcast_in_dim"))
         return [_Trail(own.union(*(trail.operations for trail in trails)), positive)] * len(eqn.outvars)
 
-    def multiplications(eqn: core.JaxprEqn) -> int:
+    def multiplications(eqn: Any) -> int:
         summed = (eqn.invars[0].aval.shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
         return eqn.outvars[0].aval.size * math.prod(summed)
 

@@ -20,13 +20,15 @@ from gdjax.methods import multigrid, preconditioners, whitening
 from gdjax.methods.conjugate_gradients import ConjugateGradients
 from gdjax.methods.equations import Equations, NormalEquations, length, ratio
 from gdjax.objectives.design import Design, Source, prepare
-from gdjax.objectives.matrix import Matrix, per_row, power_of_two
+from gdjax.objectives.matrix import Matrix, Operator, per_row, power_of_two
 
 FACTORED = 2048
 """The most columns of a sparse matrix or a function for which an n × n factor is made."""
 _FACTORED_DENSE = 8192
 SMALL = 256
 """Up to this order, any factorisation of a dense matrix costs less than compiling a stage that may not run."""
+_BRIEF = 10**9
+"""A run that can read no more entries than this is one program: nobody will have time to interrupt it."""
 
 _init, _report = programs.jit(ConjugateGradients.init), programs.jit(ConjugateGradients.report)
 
@@ -155,6 +157,13 @@ def _run(equations: Equations, x0: Any, before: Result | None, options: Options,
     limit = options.limit(equations.A)
     start = np.int32(0) if before is None else before.steps
     solver = ConjugateGradients(equations, np.int32(limit) if budget is None else _sooner(start, budget, limit))
+    known = not isinstance(equations.A, Operator) and not isinstance(equations.preconditioner, preconditioners.Given)
+    if (
+        known
+        and equations.A.size * (equations.b.size // len(equations.b)) * limit <= _BRIEF
+        and not (options.every or options.progress)
+    ):
+        return _at_once(solver, x0, start)
     report = functools.partial(_report, solver)
     result = loop.run(solver, _init(solver, x0, start), limit, report, every=options.every, progress=options.progress)
     if before is None or before.history is None or tracing.is_tracing():
@@ -162,6 +171,11 @@ def _run(equations: Equations, x0: Any, before: Result | None, options: Options,
     return result.replace(
         history=jax.tree.map(lambda a, b: jnp.concatenate([a[:-1], b]), before.history, result.history)
     )
+
+
+@programs.jit
+def _at_once(solver: ConjugateGradients, x0: Any, start: Any) -> Result:
+    return solver.report(solver.advance(solver.init(x0, start), solver.limit))
 
 
 def _sooner(start: Any, budget: int, limit: int) -> Any:

@@ -6,7 +6,6 @@ recovers a factor as accurate as QR's from matrix products alone (as in Cholesky
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
