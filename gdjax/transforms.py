@@ -15,9 +15,9 @@ from gdjax._core.node import static
 from gdjax._core.problem import Objective, Point, Problem
 from gdjax._core.prox import Free, Prox
 from gdjax._core.tree import PyTree
+from gdjax._descent import constrained
+from gdjax._descent.optimizer import with_extra_args
 from gdjax.averaging import POWERS, Mean
-from gdjax.methods import constrained
-from gdjax.methods.optimizer import with_extra_args
 from gdjax.sets.compose import compose
 
 __all__ = ["average_iterates", "averaged_params", "constrain"]

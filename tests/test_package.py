@@ -14,7 +14,9 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     {"_core"},
     {"sets", "penalties", "step_sizes", "averaging", "theory", "minibatches"},
-    {"methods", "objectives", "transforms"},
+    {"methods", "objectives"},
+    {"_descent", "_minimize", "_linear"},
+    {"transforms"},
     {"_api"},
     {"__init__"},
     {"plot", "sklearn"},

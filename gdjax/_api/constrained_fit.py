@@ -15,8 +15,8 @@ from gdjax._core import certificate, programs, tracing, tree
 from gdjax._core.problem import Problem
 from gdjax._core.result import Result, Status
 from gdjax._core.traits import DENSE
-from gdjax.methods import linear
-from gdjax.methods.whitening import Whitening
+from gdjax._linear import stages
+from gdjax._linear.whitening import Whitening
 from gdjax.objectives import LeastSquares
 from gdjax.objectives.design import Source
 from gdjax.objectives.matrix import Dense
@@ -25,7 +25,7 @@ _MOST_COLUMNS = 1024
 """With more, the factor costs more than a solve on X usually does."""
 
 
-def fit(source: Source, target: Array, constraint: Any, penalty: Any, options: linear.Options) -> Result:
+def fit(source: Source, target: Array, constraint: Any, penalty: Any, options: stages.Options) -> Result:
     rows, n = source.design.shape
     w: Any = np.zeros((n, *target.shape[1:]), target.dtype)
     problem = pose.pose(
@@ -44,7 +44,7 @@ def fit(source: Source, target: Array, constraint: Any, penalty: Any, options: l
         return _minimize(problem, w, options)
     if tracing.is_tracing():
         return _fit_traced(problem, w, options)
-    factor = linear.whiten(source, None)
+    factor = stages.whiten(source, None)
     # A tiny problem is over at once, and would spend most of its time passing from one program to the next.
     one_round = _round if w.size > DENSE or options.every or options.progress else _round_in_one
     model, rough, result = one_round(problem, factor, None, w, options)
@@ -57,7 +57,7 @@ def fit(source: Source, target: Array, constraint: Any, penalty: Any, options: l
 
 
 def _round(
-    problem: Problem, factor: Whitening, model: LeastSquares | None, w: Array, options: linear.Options
+    problem: Problem, factor: Whitening, model: LeastSquares | None, w: Array, options: stages.Options
 ) -> tuple[LeastSquares, Array, Result]:
     model, rough = _model(problem.objective, factor, model, w)
     return model, rough, _finish(problem, _minimize(problem.replace(objective=model), w, options))
@@ -67,10 +67,10 @@ _round_in_one = programs.jit(_round)
 
 
 @programs.jit
-def _fit_traced(problem: Problem, w: Array, options: linear.Options) -> Result:
+def _fit_traced(problem: Problem, w: Array, options: stages.Options) -> Result:
     """The same two rounds as a loop, so that the method is compiled once."""
     fixed: Any = jax.lax.stop_gradient(problem)
-    factor = linear.whiten(Source(fixed.objective.X), None)
+    factor = stages.whiten(Source(fixed.objective.X), None)
 
     def round_from(model: LeastSquares, w: Array) -> Result:
         return _minimize(fixed.replace(objective=model), w, options)
@@ -90,13 +90,13 @@ def _fit_traced(problem: Problem, w: Array, options: linear.Options) -> Result:
     return minimize.differentiable(problem, _finish(fixed, result), w)
 
 
-def _minimize(problem: Problem, w: Array, options: linear.Options) -> Result:
+def _minimize(problem: Problem, w: Array, options: stages.Options) -> Result:
     settings = {"tol": options.tol, "max_steps": options.max_steps, "history": options.every}
     return minimize.run(problem, w, progress=options.progress, **settings)
 
 
 def _widened(
-    problem: Problem, model: LeastSquares, factor: Whitening, result: Result, options: linear.Options
+    problem: Problem, model: LeastSquares, factor: Whitening, result: Result, options: stages.Options
 ) -> Result:
     """Steps square the condition number, so float32 may stall where its factor is sound. Then they go on in float64."""
     status = int(result.status)
@@ -112,7 +112,7 @@ def _widened(
     return _after(result, _finish(problem, further)).replace(history=result.history)
 
 
-def _rest(options: linear.Options, before: Result) -> linear.Options:
+def _rest(options: stages.Options, before: Result) -> stages.Options:
     """The options for a run that goes on from another."""
     left = None if options.max_steps is None else options.max_steps - int(before.steps)
     return options.replace(every=0, max_steps=left)

@@ -8,13 +8,14 @@ import numpy as np
 import optax
 
 from gdjax import step_sizes
-from gdjax._api import pose, stored
+from gdjax._api import pose
 from gdjax._core import checks, implicit, loop, programs, sharding, tracing, tree
 from gdjax._core.problem import Objective, Problem
 from gdjax._core.result import Result, Status, warn_of_failure
 from gdjax._core.tree import PyTree
-from gdjax.methods.descent import OUTPUTS, Descent, State
-from gdjax.methods.optimizer import Optimizer
+from gdjax._descent import stored
+from gdjax._descent.optimizer import Optimizer
+from gdjax._descent.solver import OUTPUTS, Descent, State
 
 _ADVICE = {
     Status.DIVERGED: "the iterates blew up or left the domain of f. Use a smaller `step_size` or learning rate, "

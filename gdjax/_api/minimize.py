@@ -13,10 +13,10 @@ from gdjax._core import checks, flat, implicit, lanes, loop, programs, sharding,
 from gdjax._core.problem import Problem
 from gdjax._core.result import History, Result, Status, warn_of_failure
 from gdjax._core.tree import PyTree
+from gdjax._minimize.solver import Strategy
+from gdjax._minimize.stage import Stage
 from gdjax.methods import BFGS, LBFGS, Spectral, Subgradient
 from gdjax.methods.base import Method
-from gdjax.methods.minimizer import Strategy
-from gdjax.methods.stage import Stage
 
 _MAX_STEPS = 20_000
 _DENSE_IF_HARD = 320

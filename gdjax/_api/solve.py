@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from gdjax._api import pose, tables
 from gdjax._core import checks, frames, sharding, tracing, tree
 from gdjax._core.result import Result, Status, warn_of_failure
-from gdjax.methods import linear, linear_derivatives, preconditioners
+from gdjax._linear import derivatives, preconditioners, stages
 from gdjax.objectives import design, host, sparse
 from gdjax.objectives.matrix import Dense, Matrix, Operator
 
@@ -94,8 +94,8 @@ def solve(
     return result
 
 
-def read_options(tol: Any, max_steps: Any, history: bool | int, progress: bool) -> linear.Options:
-    return linear.Options(
+def read_options(tol: Any, max_steps: Any, history: bool | int, progress: bool) -> stages.Options:
+    return stages.Options(
         None if tol is None else checks.number("tol", tol),
         None if max_steps is None else checks.count("max_steps", max_steps),
         pose.record_interval(history),
@@ -103,13 +103,13 @@ def read_options(tol: Any, max_steps: Any, history: bool | int, progress: bool) 
     )
 
 
-def least_squares(source: design.Source, b: Any, ridge: Any, x0: Any, options: linear.Options) -> Result:
+def least_squares(source: design.Source, b: Any, ridge: Any, x0: Any, options: stages.Options) -> Result:
     if tracing.is_tracing():
-        return linear_derivatives.least_squares(linear_derivatives.Fit(source.design, b, ridge), x0, options)
-    return linear.least_squares(source, b, ridge, x0, options)
+        return derivatives.least_squares(derivatives.Fit(source.design, b, ridge), x0, options)
+    return stages.least_squares(source, b, ridge, x0, options)
 
 
-def _solve_matrix(A: Any, b: Any, x0: Any, preconditioner: Any, options: linear.Options) -> Result:
+def _solve_matrix(A: Any, b: Any, x0: Any, preconditioner: Any, options: stages.Options) -> Result:
     if not isinstance(A, np.ndarray | jax.Array):
         A = sparse.canonical(A)
     source = functools.partial(design.prepare, A, None, False, b.dtype)
@@ -122,7 +122,7 @@ def _solve_matrix(A: Any, b: Any, x0: Any, preconditioner: Any, options: linear.
 
 
 def _solve_function(
-    A: Callable[..., Any], b: Any, x0: Any, preconditioner: Any, options: linear.Options
+    A: Callable[..., Any], b: Any, x0: Any, preconditioner: Any, options: stages.Options
 ) -> tuple[Result, tables.Precision]:
     b = checks.point("b", b)
     if any(map(jnp.iscomplexobj, jax.tree.leaves(b))):
@@ -142,10 +142,10 @@ def _solve_function(
     return result.replace(x=tree.cast_like(unravel(result.x), b)), tables.Precision(right.dtype, right.dtype, False)
 
 
-def _square(A: Matrix, b: Any, x0: Any, preconditioner: Any, options: linear.Options, source: Any) -> Result:
+def _square(A: Matrix, b: Any, x0: Any, preconditioner: Any, options: stages.Options, source: Any) -> Result:
     if tracing.is_tracing():
-        return linear_derivatives.square(A, b, x0, preconditioner, options)
-    return linear.square(A, b, x0, preconditioner, options, source)
+        return derivatives.square(A, b, x0, preconditioner, options)
+    return stages.square(A, b, x0, preconditioner, options, source)
 
 
 def _layout(A: Any, dtype: Any) -> Matrix:

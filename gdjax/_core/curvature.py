@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax._core import cholesky, tree
+from gdjax._core.noise import noise
 from gdjax._core.problem import Point, Problem
 
 _MOST_ENTRIES = 2**22
@@ -177,7 +178,7 @@ class Krylov:
             unit, _, _, done = carry
 
             def probe(i: Array, total: Array) -> Array:
-                return total + abs(unit * product(unit * scatter(unit, done + i)))
+                return total + abs(unit * product(unit * noise(unit.size, unit.dtype, done + i)))
 
             rows = jax.lax.fori_loop(0, probes, probe, jnp.zeros_like(unit)) / probes
             logs = jnp.log(jnp.where(rows > 0, rows, 1))
@@ -195,7 +196,9 @@ class Krylov:
 
     def norm(self, unit: Array) -> Array:
         """About the largest eigenvalue, in coordinates with these units, by a few power steps."""
-        v = jax.lax.fori_loop(0, 2, lambda _, v: unit * self.product(unit * _unit(v)), 1 + scatter(unit, 0))
+        v = jax.lax.fori_loop(
+            0, 2, lambda _, v: unit * self.product(unit * _unit(v)), 1 + noise(unit.size, unit.dtype, 0)
+        )
         return 1.5 * tree.norm(v)
 
     def neighbours(self, x: Array, tol: Array) -> Array:
@@ -245,21 +248,12 @@ class Krylov:
         if not self.problem.convex:
             # By symmetry the gradient can be blind to the way down from a saddle. A random vector is not.
             suspect = (newton.bend > 0) & (tree.inner(x, right) <= jnp.maximum(tol**2, 1e-3) * length**2)
-            random = _unit((face or (lambda v: v))(scatter(right, -self.effort)) * jnp.sqrt(weights))
+            random = _unit((face or (lambda v: v))(noise(right.size, right.dtype, -self.effort)) * jnp.sqrt(weights))
             most = suspect * jnp.clip(self.effort // 40, 4, 100)
             check = run(random, most, lambda c: c.square <= 0.01 / right.size)
             last, products = tree.where(suspect, check, newton), products + check.products
         saddle = last.bend < -256 * self.error * tree.inner(last.direction, weights * last.direction)
         return Solution(x, enough(newton), saddle, _unit(last.direction), products)
-
-
-def scatter(like: Array, seed: Array | int) -> Array:
-    """Numbers of random sign and of size about 1. A hash of the index is far cheaper than `jax.random`."""
-    bits = jnp.arange(like.size, dtype="uint32") + jnp.int32(seed + 2).astype("uint32") * jnp.uint32(0x9E3779B9)
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)
-    uniform = (bits >> 8).astype(like.dtype) / 2**24 - 0.5
-    return uniform * 2 + jnp.sign(uniform) / 2
 
 
 def _unit(v: Array) -> Array:

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import curvature, tree
+from gdjax._core import tree
+from gdjax._core.noise import noise as random
 from gdjax._core.problem import Point, Problem
 
 _ROUND = 24
@@ -50,7 +51,7 @@ def look(
         i = seen.position
         kind, side = i // _ROUND, i % 2
         t = (1 - 2 * side) * jnp.exp2(-2 * (i % _ROUND // 2).astype(way.dtype))
-        along = way * jnp.where(kind == _PLAIN, 1, curvature.scatter(way, i // 2))
+        along = way * jnp.where(kind == _PLAIN, 1, random(way.size, way.dtype, i // 2))
         along = jnp.where(kind == _GUIDED, seen.guide.astype(way.dtype) * way, along)
         new = problem.evaluate(problem.term.project(point.x + t * along))
         value, move = problem.total(new), new.x - point.x

@@ -2,10 +2,11 @@
 
 import enum
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -35,6 +36,14 @@ class Status(enum.IntEnum):
 
 RUNNING = -1
 """The status inside a loop that has not ended."""
+
+
+def first_status(endings: Sequence[tuple[Any, int]]) -> Array:
+    """The status that goes with the first condition that holds, or RUNNING."""
+    status = jnp.int32(RUNNING)
+    for condition, ending in reversed(endings):
+        status = jnp.where(condition, int(ending), status)
+    return status
 
 
 class ConvergenceWarning(UserWarning):

@@ -8,6 +8,7 @@ from jax import Array
 
 from gdjax._core import tree
 from gdjax._core.node import Node, static
+from gdjax._core.noise import noise
 from gdjax._core.tracing import Lifted
 
 
@@ -169,14 +170,6 @@ class Operator(Matrix):
 def per_row(v: Array, like: Array) -> Array:
     """A vector, shaped to scale the rows of `like`."""
     return v.reshape(-1, *[1] * (like.ndim - 1))
-
-
-def noise(n: int, dtype: Any, seed: int = 1) -> Array:
-    """Fixed numbers in [−1, 1) with no pattern. An integer hash compiles much faster than `jax.random`."""
-    bits = (jnp.arange(n, dtype="uint32") + jnp.uint32(seed * n % 2**32)) * jnp.uint32(0x9E3779B1)
-    for _ in range(2):
-        bits = (bits ^ (bits >> 15)) * jnp.uint32(0x85EBCA77)
-    return (bits >> 8).astype(dtype) / 2**23 - 1
 
 
 def power_of_two(size: Any) -> Array:

@@ -164,9 +164,9 @@ def _one_row(a: list[Any], b: Any, equal: bool, x: PyTree, step: PyTree | None) 
 
     # A point from far away lands only as near as its own rounding, which further passes repair.
     passes = 4 if step is not None else 2 if tree.size(x) <= _SHORT else 1
-    return jax.tree.unflatten(
-        structure, jax.lax.fori_loop(0, passes, approach, (leaves, jnp.array(equal)), unroll=step is None)[0]
-    )
+    # With steps the passes stay a loop, which stores the point. Unrolled, XLA may compute it twice, rounded two ways.
+    leaves, _ = jax.lax.fori_loop(0, passes, approach, (leaves, jnp.array(equal)), unroll=step is None)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _blocks(name: str, a: PyTree, b_name: str, b: Any, x: PyTree) -> tuple[list[Any], Any]:

@@ -12,7 +12,7 @@ from gdjax._core.node import static
 from gdjax._core.problem import Point, Problem
 from gdjax._core.prox import Prox
 from gdjax._core.tree import PyTree
-from gdjax.methods import constrained
+from gdjax._descent import constrained
 from gdjax.step_sizes import Rule
 
 

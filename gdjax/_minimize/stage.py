@@ -13,7 +13,7 @@ from gdjax._core.prox import Free
 from gdjax._core.result import RUNNING, History, Result, Status
 from gdjax._core.traits import Traits
 from gdjax._core.tree import PyTree
-from gdjax.methods.minimizer import Minimizer, State, Strategy
+from gdjax._minimize.solver import Minimizer, State, Strategy
 
 
 class _Unfolded(Objective):
@@ -62,11 +62,11 @@ class Stage(Node):
         return Minimizer(problem, self.strategy, self.tol, self.max_steps)
 
     def init(self) -> State:
-        first = self._minimizer.init(self._layout.ravel(self.x0))
+        x0 = self._layout.ravel(self.x0)
         if self.before is None:
-            return first
+            return self._minimizer.init(x0)
         state = self._minimizer.init(self._layout.ravel(tree.cast_like(self.before.x, self.x0)))
-        return state._replace(step=self.before.steps, start=first.start)
+        return state._replace(step=self.before.steps, start=self._minimizer.start(x0)[0])
 
     def advance(self, state: State, count: int | Array) -> State:
         return self._minimizer.advance(state, count)

@@ -5,6 +5,7 @@ pays for one, and a hard problem pays at most twice.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +17,9 @@ from jax import Array
 from gdjax._core import checks, loop, programs, sharding, tracing, tree
 from gdjax._core.node import Node, static
 from gdjax._core.result import Result, Status
-from gdjax.methods import multigrid, preconditioners, whitening
-from gdjax.methods.conjugate_gradients import ConjugateGradients
-from gdjax.methods.equations import Equations, NormalEquations, length, ratio
+from gdjax._linear import multigrid, preconditioners, whitening
+from gdjax._linear.conjugate_gradients import ConjugateGradients
+from gdjax._linear.equations import Equations, NormalEquations, length, relative
 from gdjax.objectives.design import Design, Source, prepare
 from gdjax.objectives.matrix import Matrix, Operator, per_row, power_of_two
 
@@ -158,11 +159,8 @@ def _run(equations: Equations, x0: Any, before: Result | None, options: Options,
     start = np.int32(0) if before is None else before.steps
     solver = ConjugateGradients(equations, np.int32(limit) if budget is None else _sooner(start, budget, limit))
     known = not isinstance(equations.A, Operator) and not isinstance(equations.preconditioner, preconditioners.Given)
-    if (
-        known
-        and equations.A.size * (equations.b.size // len(equations.b)) * limit <= _BRIEF
-        and not (options.every or options.progress)
-    ):
+    work = equations.A.size * math.prod(equations.b.shape[1:]) * limit
+    if known and work <= _BRIEF and not (options.every or options.progress):
         return _at_once(solver, x0, start)
     report = functools.partial(_report, solver)
     result = loop.run(solver, _init(solver, x0, start), limit, report, every=options.every, progress=options.progress)
@@ -199,7 +197,7 @@ def _judge(equations: Equations, fit: Result, norms: Array) -> Result:
     unit = power_of_two(equations.size())
     x, b = fit.x / unit, equations.b / unit
     r = b - equations.A.dot(x)
-    residual = ratio(length(r), length(b))
+    residual = relative(length(r), length(b))
     rounding = length(r) <= 16 * tree.eps(b) * length(per_row(norms, x) * x)
     solved = jnp.all((residual <= equations.tol) | (rounding & (residual <= equations.slack)))
     failure = jnp.where(fit.status == Status.MAX_STEPS, fit.status, int(Status.STALLED))

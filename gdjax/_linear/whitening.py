@@ -11,7 +11,7 @@ from jax import Array
 
 from gdjax._core import cholesky, programs, tree
 from gdjax._core.node import Node
-from gdjax.methods.equations import length
+from gdjax._linear.equations import length
 from gdjax.objectives.design import Design
 from gdjax.objectives.matrix import Dense, per_row
 

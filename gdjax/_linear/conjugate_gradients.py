@@ -12,8 +12,8 @@ from jax import Array
 
 from gdjax._core import loop, tree
 from gdjax._core.node import Node
-from gdjax._core.result import RUNNING, History, Result, Status
-from gdjax.methods.equations import Equations, inner
+from gdjax._core.result import RUNNING, History, Result, Status, first_status
+from gdjax._linear.equations import Equations, dots
 from gdjax.objectives.matrix import power_of_two
 
 
@@ -67,7 +67,7 @@ class ConjugateGradients(Node):
         equations = self.equations
         g = s.r if s.g is None else s.g
         z = equations.preconditioner(g)
-        gamma = inner(g, z)
+        gamma = dots(g, z)
         active = s.error > s.goal
         p = z + jnp.where(active, gamma / s.gamma, 0) * s.p
         q = equations.A.dot(p)
@@ -91,15 +91,12 @@ class ConjugateGradients(Node):
         broken = self.broken(s) & (not first)
         better = first | passed | jnp.where(claimed | broken, error < s.best.error, value <= s.best.value)
         answer = Answer(jnp.where(passed, equations.polish(s.x, g), s.x), value, residual, error)
-        outcomes = {
-            Status.CONVERGED: jnp.all(passed),
-            Status.DIVERGED: jnp.any(broken & ~passed),
-            Status.STALLED: jnp.all(passed | stuck),
-            Status.MAX_STEPS: s.step >= self.limit,
-        }
-        status = jnp.int32(RUNNING)
-        for outcome, holds in reversed(outcomes.items()):
-            status = jnp.where(holds, int(outcome), status)
+        endings = [
+            (jnp.all(passed), Status.CONVERGED),
+            (jnp.any(broken & ~passed), Status.DIVERGED),
+            (jnp.all(passed | stuck), Status.STALLED),
+            (s.step >= self.limit, Status.MAX_STEPS),
+        ]
         return s._replace(
             r=r,
             g=g,
@@ -107,7 +104,7 @@ class ConjugateGradients(Node):
             error=jnp.where(passed | stuck, 0, error),
             goal=jnp.full_like(error, 0.99) if first else jnp.fmax(0.5, error / 100),
             best=tree.where(better, answer, s.best),
-            status=status,
+            status=first_status(endings),
         )
 
     def broken(self, s: State) -> Array:

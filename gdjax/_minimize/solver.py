@@ -14,7 +14,7 @@ from gdjax._core import line_search, loop, stopping, tree
 from gdjax._core.line_search import Line, Search
 from gdjax._core.node import Node, static
 from gdjax._core.problem import Point, Problem
-from gdjax._core.result import RUNNING, Status
+from gdjax._core.result import RUNNING, Status, first_status
 from gdjax.methods.base import Method, Move, first_step_size
 
 _RESTING, _STUCK, _DUE = -2, -3, -4
@@ -90,9 +90,12 @@ class Minimizer(Node):
     def method(self) -> Method:
         return self.strategy.method
 
-    def init(self, x0: Array) -> State:
+    def start(self, x0: Array) -> tuple[Point, Array]:
         point, status = self.problem.start(x0)
-        point = point._replace(value=self.problem.total(point))
+        return point._replace(value=self.problem.total(point)), status
+
+    def init(self, x0: Array) -> State:
+        point, status = self.start(x0)
         step_size = first_step_size(point)
         line = Line.downhill(self.problem, point, jnp.full_like(x0, step_size))
         zero, count, no = jnp.zeros_like(point.value), jnp.int32(0), jnp.array(False)
@@ -177,7 +180,7 @@ class Minimizer(Node):
         best = state.best and tree.where(point.value < state.best.value, point, state.best)
         return state._replace(
             step=step,
-            status=_first(endings),
+            status=first_status(endings),
             evals=state.evals + 1,
             point=point,
             best=best,
@@ -232,7 +235,7 @@ class Minimizer(Node):
         products, rest = last.products + found.products, jnp.where(due, last.rest, last.rest / 10)
         value = jnp.minimum(point.value, last.value)
         return state._replace(
-            status=_first(endings),
+            status=first_status(endings),
             point=point,
             line=line,
             search=Search.begin(noise)._replace(t=jnp.where(leaps, _first_try(line, point, state.start), 1)),
@@ -265,11 +268,3 @@ def _first_try(line: Line, point: Point, start: Point) -> Array:
     """The share of a Newton step that at most doubles any entry. Where f saturates, a leap may never come back."""
     own = abs(point.x) + abs(start.x)
     return 1 / jnp.max(jnp.where(own > 0, abs(line.direction) / (own + 1e-6 * jnp.max(own)), 0), initial=1)
-
-
-def _first(endings: list[tuple[Any, Any]]) -> Array:
-    """The status of the first condition that holds."""
-    status = jnp.int32(RUNNING)
-    for condition, ending in reversed(endings):
-        status = jnp.where(condition, int(ending), status)
-    return status

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax._core import implicit, programs, tree
+from gdjax._core.noise import noise
 from gdjax._core.result import Result
-from gdjax.methods import linear, whitening
-from gdjax.methods.equations import NormalEquations
+from gdjax._linear import stages, whitening
+from gdjax._linear.equations import NormalEquations
 from gdjax.objectives.design import Design, Source
-from gdjax.objectives.matrix import Matrix, noise
+from gdjax.objectives.matrix import Matrix
+from gdjax.sets.numerics import with_derivative
 
 
 class Fit(NamedTuple):
@@ -40,31 +42,22 @@ class Fit(NamedTuple):
 
 
 @programs.jit
-def square(A: Matrix, b: Array, x0: Array | None, preconditioner: Any, options: linear.Options) -> Result:
-    """`linear.square`, differentiable with respect to A and b."""
+def square(A: Matrix, b: Array, x0: Array | None, preconditioner: Any, options: stages.Options) -> Result:
+    """`stages.square`, differentiable with respect to A and b."""
     fixed = jax.lax.stop_gradient((A, b, x0, preconditioner, options))
-    result = linear.square(*fixed, None)
+    result = stages.square(*fixed, None)
     x = _solution((A, b), result.x, result.converged, fixed[3])
-    return result.replace(x=x, value=_same(result.value, tree.dot(x, A.dot(x) / 2 - b)))
+    return result.replace(x=x, value=with_derivative(result.value, tree.dot(x, A.dot(x) / 2 - b)))
 
 
 @programs.jit
-def least_squares(fit: Fit, x0: Array | None, options: linear.Options) -> Result:
-    """`linear.least_squares`, differentiable with respect to the fit's numbers."""
+def least_squares(fit: Fit, x0: Array | None, options: stages.Options) -> Result:
+    """`stages.least_squares`, differentiable with respect to the fit's numbers."""
     A, b, ridge = jax.lax.stop_gradient(fit)
-    result = linear.least_squares(Source(A), b, ridge, *jax.lax.stop_gradient((x0, options)))
+    result = stages.least_squares(Source(A), b, ridge, *jax.lax.stop_gradient((x0, options)))
     return result.replace(
         x=_minimiser(fit, result.x, result.converged), value=_least_value(fit, result.x, result.value, result.converged)
     )
-
-
-@jax.custom_jvp
-def _same(value: Array, formula: Array) -> Array:
-    """The value, with the derivatives of a formula for it that is otherwise never computed."""
-    return value
-
-
-_same.defjvp(lambda primals, tangents: (_same(*primals), tangents[1]))
 
 
 @jax.custom_jvp
@@ -102,13 +95,13 @@ def _solution_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
 
 @functools.partial(programs.jit, static_argnums=(3,))
 def _resolve(A: Matrix, b: Array, given: Any, transposed: bool) -> tuple[Array, Array]:
-    matrix, options = A.T if transposed else A, linear.Options()
-    if A.full and len(b) <= linear.SMALL:
+    matrix, options = A.T if transposed else A, stages.Options()
+    if A.full and len(b) <= stages.SMALL:
         x = jnp.linalg.solve(matrix.dense(), b)
         return x, tree.norm(b - matrix.dot(x)) <= options.tolerances(b.dtype)[1] * tree.norm(b)
     if given is None and not A.full:
-        given = linear.default_preconditioner(A)
-    result = linear.square(matrix, b, None, given, options, None)
+        given = stages.default_preconditioner(A)
+    result = stages.square(matrix, b, None, given, options, None)
     return result.x, result.converged
 
 
@@ -157,10 +150,10 @@ _least_value.defjvp(_least_value_jvp, symbolic_zeros=True)
 def _inspect(fit: Fit) -> tuple[Any, Array, Array]:
     """A preconditioner, whether the Hessian is singular, and whether a derivative can be had."""
     rows, n = fit.A.shape
-    if linear.can_whiten(fit.A) and (rows >= n or fit.ridge is None):
-        exact = linear.whiten(Source(fit.A), fit.ridge)
+    if stages.can_whiten(fit.A) and (rows >= n or fit.ridge is None):
+        exact = stages.whiten(Source(fit.A), fit.ridge)
         return exact, exact.deficient, exact.sound
-    if n <= linear.FACTORED:
+    if n <= stages.FACTORED:
         exact = whitening.by_two_passes(fit.A, fit.ridge, *whitening.correlations(fit.A, fit.ridge, None))
         return exact, exact.deficient, exact.sound
     # Without a factor, a singular Hessian shows in that an arbitrary system has no solution.
@@ -173,4 +166,4 @@ def _inspect(fit: Fit) -> tuple[Any, Array, Array]:
 def _invert(fit: Fit, preconditioner: Any, right: Array) -> Result:
     tol = 1e-10 if right.dtype == jnp.float64 else 1e-5
     zero = jnp.zeros((fit.A.shape[0], *right.shape[1:]), right.dtype)
-    return linear.normal_equations(NormalEquations(fit.A, zero, preconditioner, tol, tol, fit.ridge, right))
+    return stages.normal_equations(NormalEquations(fit.A, zero, preconditioner, tol, tol, fit.ridge, right))

@@ -27,8 +27,8 @@ from gdjax._core import checks, tree
 from gdjax._core.certificate import Cut
 from gdjax._core.result import RUNNING, Status
 from gdjax._core.tree import PyTree
+from gdjax._descent.solver import State
 from gdjax.averaging import Mean
-from gdjax.methods.descent import State
 
 VERSION = 1
 _CAUSES = {

@@ -18,7 +18,7 @@ from jax import Array
 
 from gdjax._core import programs, tree
 from gdjax._core.node import Node, static
-from gdjax.methods import preconditioners
+from gdjax._linear import preconditioners
 from gdjax.objectives.matrix import Dense, Matrix
 from gdjax.objectives.sparse import Diagonals
 

@@ -11,18 +11,19 @@ from jax import Array
 
 from gdjax._core import tree
 from gdjax._core.node import Node, static
-from gdjax.objectives.matrix import Matrix, noise, per_row
+from gdjax._core.noise import noise
+from gdjax.objectives.matrix import Matrix, per_row
 
 
-def inner(u: Array, v: Array) -> Array:
+def dots(u: Array, v: Array) -> Array:
     return jnp.sum(u * v, 0, keepdims=True)
 
 
 def length(v: Array) -> Array:
-    return jnp.sqrt(inner(v, v))
+    return jnp.sqrt(dots(v, v))
 
 
-def ratio(a: Array, b: Array) -> Array:
+def relative(a: Array, b: Array) -> Array:
     """a/b, with 0/0 = 0."""
     return jnp.where(a == 0, 0, a / b)
 
@@ -69,18 +70,18 @@ class Equations(Node):
 
     def curvature(self, p: Array, q: Array) -> Array:
         """The second derivative along p, given q = Ap."""
-        return inner(p, q)
+        return dots(p, q)
 
     def value(self, x: Array, r: Array, unit: Array) -> Array:
-        return -inner(x, self.b / unit + r) / 2
+        return -dots(x, self.b / unit + r) / 2
 
     def residual(self, r: Array, g: Any, unit: Array) -> Array:
         """What `Result.residual` reports."""
-        return ratio(length(r), length(self.b / unit))
+        return relative(length(r), length(self.b / unit))
 
     def error(self, x: Array, r: Array, g: Any, unit: Array) -> Array:
         """At most 1 where the tolerance is met."""
-        return ratio(length(r), jnp.maximum(self.tol, self.eps**2) * length(self.b / unit))
+        return relative(length(r), jnp.maximum(self.tol, self.eps**2) * length(self.b / unit))
 
     def excuses(self, x: Array, r: Array, g: Any, unit: Array, claimed: Array, stuck: Array) -> Array:
         """Whether the error is due to rounding.
@@ -124,22 +125,24 @@ class NormalEquations(Equations):
         return g if self.tilt is None else g + self.tilt / unit
 
     def curvature(self, p: Array, q: Array) -> Array:
-        return inner(q, q) if self.ridge is None else inner(q, q) + inner(p, self.ridge * p)
+        return dots(q, q) if self.ridge is None else dots(q, q) + dots(p, self.ridge * p)
 
     def value(self, x: Array, r: Array, unit: Array) -> Array:
-        return self.curvature(x, r) if self.tilt is None else self.curvature(x, r) - 2 * inner(x, self.tilt / unit)
+        return self.curvature(x, r) if self.tilt is None else self.curvature(x, r) - 2 * dots(x, self.tilt / unit)
 
     def residual(self, r: Array, g: Array, unit: Array) -> Array:
         if not self.reports_gradient:
             return super().residual(r, g, unit)
         largest = jnp.max(abs(g), 0, keepdims=True)
-        return 2 * length(ratio(g, largest)) * largest * unit
+        return 2 * length(relative(g, largest)) * largest * unit
 
     def error(self, x: Array, r: Array, g: Array, unit: Array) -> Array:
         # The two tests of LSQR (Paige and Saunders, 1982), on columns of length 1 or on orthonormal ones.
         misfit = jnp.sqrt(self.curvature(x, r))
-        angle = ratio(self.preconditioner.measure(g), self._cosine() * misfit)
-        return angle if self.tilt is not None else jnp.minimum(angle, ratio(misfit, self.tol * length(self.b / unit)))
+        angle = relative(self.preconditioner.measure(g), self._cosine() * misfit)
+        return (
+            angle if self.tilt is not None else jnp.minimum(angle, relative(misfit, self.tol * length(self.b / unit)))
+        )
 
     def excuses(self, x: Array, r: Array, g: Array, unit: Array, claimed: Array, stuck: Array) -> Array:
         terms = length(per_row(self.preconditioner.norms, x) * x)

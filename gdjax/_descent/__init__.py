@@ -1,0 +1,1 @@
+"""The solver of `gradient_descent`, which takes a fixed number of steps."""

@@ -1,0 +1,1 @@
+"""The solver of `solve` and `linear_regression`: preconditioned conjugate gradients."""
