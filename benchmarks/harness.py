@@ -84,16 +84,16 @@ def race(solvers, accurate, tolerances=TOLERANCES):
 class Table:
     """A Markdown table, printed row by row. `ratio` is the peer's time over ours: above 1, gdjax is faster."""
 
-    def __init__(self, title, *columns):
-        self.ratios = []
-        print(f"\n### {title}\n\n| " + " | ".join((*columns, "ratio")) + " |")
-        print("|" + "---|" * (len(columns) + 1), flush=True)
+    def __init__(self, title, *columns, ratios=True):
+        self.ratios, self.columns = [], (*columns, "ratio") if ratios else columns
+        print(f"\n### {title}\n\n| " + " | ".join(self.columns) + " |")
+        print("|" + "---|" * len(self.columns), flush=True)
 
     def row(self, *cells, ratio=None):
         """Print a row. Its ratio is inf if no peer finished, 0 if gdjax did not, and NaN if nobody did."""
         if ratio is not None:
             self.ratios.append(ratio)
-        print("| " + " | ".join(map(_format, (*cells, ratio))) + " |", flush=True)
+        print("| " + " | ".join(map(_format, (*cells, ratio)[: len(self.columns)])) + " |", flush=True)
 
     def summary(self, target):
         finite = [ratio for ratio in self.ratios if 0 < ratio < math.inf]

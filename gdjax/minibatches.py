@@ -12,6 +12,7 @@ from jax import Array
 
 from gdjax._core import checks, frames, sharding, tree
 from gdjax._core.node import Node, static
+from gdjax._core.noise import mix
 from gdjax._core.problem import Function, Objective, Point
 from gdjax._core.tree import PyTree
 
@@ -170,20 +171,13 @@ def _shuffle(places: Array, rows: int, seed: Array, epoch: Array) -> Array:
         j = (j ^ (j >> (bits + 1) // 2)) * np.uint32(0x9E3779B1) + (key >> 19) & mask
         return jnp.where(i <= mask, j ^ (j >> (bits + 1) // 2), i)
 
-    i, key = places.astype("uint32"), _hash(epoch.astype("uint32") ^ seed[0])
+    i, key = places.astype("uint32"), mix(epoch.astype("uint32") ^ seed[0])
     for _ in range(3):
-        key = _hash(key + seed[1])
+        key = mix(key + seed[1])
         i += key % n
-        i = scramble(jnp.where(i >= n, i - n, i), key := _hash(key + 1))
-        i = scramble(n - 1 - i, _hash(key + 1))
+        i = scramble(jnp.where(i >= n, i - n, i), key := mix(key + 1))
+        i = scramble(n - 1 - i, mix(key + 1))
     return i.astype("int32")
-
-
-def _hash(x: Array) -> Array:
-    """The finaliser of MurmurHash3: each bit of x flips about half of the bits."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
 
 
 def _column(path: Any, leaf: Any) -> Array:

@@ -134,7 +134,7 @@ def path(table, name, problem, largest):
 def run(options):
     columns = ("gdjax ms", "fastest peer", "its ms")
     if options.only in "curve fits":
-        defaults = ("right by default", "false successes", "ms by default")
+        defaults = ("right by default", "converged but off", "ms by default")
         table = harness.Table("10,000 curve fits", "curve", "dtype", *defaults, *columns)
         for name in ("saturation", "growth") if options.confirm else ("decay", "peak"):
             for dtype in ("float32", "float64"):

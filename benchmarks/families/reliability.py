@@ -34,7 +34,9 @@ def outcomes(f, x0, bounds=None):
 
 def tally(title, cases):
     """`cases` gives a name, `outcomes`, and a test of whether a value is as good as another."""
-    table = harness.Table(f"{title}: where gdjax misses, or claims nothing", "problem", "status", "value", "best")
+    table = harness.Table(
+        f"{title}: where gdjax misses, or claims nothing", "problem", "status", "value", "best", ratios=False
+    )
     reached, tried, false = collections.Counter(), collections.Counter(), []
     for name, (values, result, polished), matches in cases:
         best = np.nanmin(list(values.values()))
@@ -68,7 +70,7 @@ def cutest_problems(only=""):
         if problem.name[0] > "K" or only not in problem.name or problem.num_variables() > 100:
             continue
         if problem.name.startswith(SLOW) and not only:
-            print(f"| {problem.name} | not run | – | – | – |")
+            print(f"| {problem.name} | not run | – | – |")
             continue
         x0, unravel = ravel_pytree(problem.y0)
         bounds = getattr(problem, "bounds", None)

@@ -142,7 +142,7 @@ def step(
     grad = point.grad
     for (_, at), force in terms:
         if force:
-            grad = _put(grad, at, tree.add(at.of(grad), tree.cast_like(force["normal"], at.of(grad))))
+            grad = at.put(grad, tree.add(at.of(grad), tree.cast_like(force["normal"], at.of(grad))))
 
     def propose(grad: PyTree) -> tuple[PyTree, PyTree]:
         return update(grad, state, point.x, problem.total(point), Merit.plain(problem, point.x))
@@ -156,7 +156,7 @@ def step(
         else:
             inputs = term, force, at.of(point.x), at.of(grad), at.of(u)
             moved, force = sharding.automatic(_yield_to, *inputs, like=at.of(x))
-        x = _put(x, at, moved)
+        x = at.put(x, moved)
         forces.append(force)
     return tree.cast_like(x, point.x), u, state, {"forces": forces}
 
@@ -170,16 +170,10 @@ def _without_held(
     for box, at in boxes:
         # Weight decay, which is not in g, may pull an entry off its bound.
         stays = lambda x, a, b: (a == x) & (b == x)  # noqa: E731
-        held = _put(held, at, jax.tree.map(stays, at.of(x), box.project(at.of(ahead)), box.project(at.of(moved))))
+        held = at.put(held, jax.tree.map(stays, at.of(x), box.project(at.of(ahead)), box.project(at.of(moved))))
     drop = functools.partial(jax.tree.map, lambda held, v: jnp.where(held, 0, v), held)
     u, state = propose(drop(grad))
     return drop(u), state
-
-
-def _put(x: PyTree, at: Span, part: PyTree) -> PyTree:
-    leaves, structure = jax.tree.flatten(x)
-    leaves[at.start : at.leaves.stop] = jax.tree.leaves(part)
-    return jax.tree.unflatten(structure, leaves)
 
 
 def _start(term: Prox, x: PyTree) -> dict[str, Any]:

@@ -18,7 +18,7 @@ def system(names: tuple[str, str], matrix: Any, right: Any, *, symmetrise: bool 
         return matrix, right
     is_sparse = sparse.is_scipy(matrix) or sparse.is_jax(matrix)
     frames.check_aligned(dict(zip(names, (matrix, right), strict=True)))
-    matrix, right = matrix if is_sparse else _dense(names[0], matrix), _dense(names[1], right)
+    matrix, right = matrix if is_sparse else checks.point(names[0], matrix), checks.point(names[1], right)
     if getattr(matrix, "ndim", None) != 2 or matrix.dtype.kind == "c":
         raise ValueError(f"`{names[0]}` must be a real matrix, but got {checks.describe(matrix)}.")
     rows, columns = matrix.shape
@@ -32,10 +32,6 @@ def system(names: tuple[str, str], matrix: Any, right: Any, *, symmetrise: bool 
     if symmetrise:
         matrix = matrix * 0.5 + matrix.T * 0.5
     return sparse.layout(sparse.canonical(matrix), dtype, two_way=not symmetrise), right
-
-
-def _dense(name: str, data: Any) -> Any:
-    return checks.point(name, data)
 
 
 def value(objective: Any, name: str, x: Any) -> Array:

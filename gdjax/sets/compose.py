@@ -31,6 +31,11 @@ class Span(NamedTuple):
     def of(self, x: PyTree) -> PyTree:
         return self.structure.unflatten(jax.tree.leaves(x)[self.start : self.leaves.stop])
 
+    def put(self, x: PyTree, part: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(x)
+        leaves[self.start : self.leaves.stop] = jax.tree.leaves(part)
+        return jax.tree.unflatten(structure, leaves)
+
 
 class Parts(Prox):
     """Terms on disjoint subtrees of x. The other leaves are free."""
@@ -40,10 +45,9 @@ class Parts(Prox):
     free: tuple[int, ...] = static()
 
     def _update(self, x: PyTree, fn: Callable[[Prox, Span], PyTree]) -> PyTree:
-        leaves, structure = jax.tree.flatten(x)
         for term, span in zip(self.terms, self.spans, strict=True):
-            leaves[span.start : span.leaves.stop] = jax.tree.leaves(fn(term, span))
-        return jax.tree.unflatten(structure, leaves)
+            x = span.put(x, fn(term, span))
+        return x
 
     def prox(self, x: PyTree, step: Any) -> PyTree:
         return self._update(x, lambda term, at: term.prox(at.of(x), step if layout.is_scalar(step) else at.of(step)))

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import tree
+from gdjax._core import flat, tree
 from gdjax._core.tree import PyTree, matmul
 from gdjax.sets import layout, numerics
 from gdjax.sets.base import BuiltIn, surely_bounded
@@ -139,10 +139,8 @@ def _solve_tangent(linear: Callable[[Array], Array], b: Array) -> Array:
 
 
 def _vector(x: PyTree) -> Array:
-    """All of x as one real vector."""
-    flat = layout.ravel(x)
-    return jnp.concatenate([flat.real, flat.imag]) if jnp.iscomplexobj(flat) else flat
+    return flat.Layout.of(x).ravel(jax.tree.map(layout.gather, x))
 
 
 def _point(vector: Array, like: PyTree) -> PyTree:
-    return layout.unravel(vector if vector.size == tree.size(like) else jax.lax.complex(*jnp.split(vector, 2)), like)
+    return jax.tree.map(layout.scatter, tree.cast_like(flat.Layout.of(like).unravel(vector), like), like)
