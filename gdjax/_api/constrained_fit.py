@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gdjax import penalties, sets
 from gdjax._api import minimize, pose
 from gdjax._core import certificate, programs, tracing, tree
 from gdjax._core.problem import Problem
@@ -23,6 +24,7 @@ from gdjax.objectives.matrix import Dense
 
 _MOST_COLUMNS = 1024
 """With more, the factor costs more than a solve on X usually does."""
+_QUICK = (sets.Box, sets.L2Ball, sets.L1Ball, sets.Simplex, penalties.ElasticNet)
 
 
 def fit(source: Source, target: Array, constraint: Any, penalty: Any, options: stages.Options) -> Result:
@@ -45,8 +47,10 @@ def fit(source: Source, target: Array, constraint: Any, penalty: Any, options: s
     if tracing.is_tracing():
         return _fit_traced(problem, w, options)
     factor = stages.whiten(source, None)
+    options = options.replace(tol=minimize.default_tol(problem) if options.tol is None else options.tol)
     # A tiny problem is over at once, and would spend most of its time passing from one program to the next.
-    one_round = _round if w.size > DENSE or options.every or options.progress else _round_in_one
+    tiny = w.size <= DENSE and isinstance(problem.term, _QUICK)
+    one_round = _round if not tiny or options.every or options.progress or options.max_steps is not None else _in_one
     model, rough, result = one_round(problem, factor, None, w, options)
     result = _widened(problem, model, factor, result, options)
     if rough and int(result.status) == Status.CONVERGED:
@@ -60,10 +64,10 @@ def _round(
     problem: Problem, factor: Whitening, model: LeastSquares | None, w: Array, options: stages.Options
 ) -> tuple[LeastSquares, Array, Result]:
     model, rough = _model(problem.objective, factor, model, w)
-    return model, rough, _finish(problem, _minimize(problem.replace(objective=model), w, options))
+    return model, rough, _finish(problem, _minimize(problem.replace(objective=model), w, options), factor.sound)
 
 
-_round_in_one = programs.jit(_round)
+_in_one = programs.jit(_round)
 
 
 @programs.jit
@@ -87,7 +91,7 @@ def _fit_traced(problem: Problem, w: Array, options: stages.Options) -> Result:
     model, rough = _model(fixed.objective, factor, None, w)
     blank = tree.zeros_like(jax.eval_shape(round_from, model, w))
     result = jax.lax.while_loop(unfinished, one_round, (jnp.int32(0), model, blank))[2]
-    return minimize.differentiable(problem, _finish(fixed, result), w)
+    return minimize.differentiable(problem, _finish(fixed, result, factor.sound), w)
 
 
 def _minimize(problem: Problem, w: Array, options: stages.Options) -> Result:
@@ -98,18 +102,27 @@ def _minimize(problem: Problem, w: Array, options: stages.Options) -> Result:
 def _widened(
     problem: Problem, model: LeastSquares, factor: Whitening, result: Result, options: stages.Options
 ) -> Result:
-    """Steps square the condition number, so float32 may stall where its factor is sound. Then they go on in float64."""
+    """Steps square the condition number, so float32 may fail where its factor is sound. Then they go on in float64."""
+    if result.x.dtype != np.float32 or jax.default_backend() == "tpu":
+        return result
     status = int(result.status)
     stuck = status == Status.STALLED or (status == Status.MAX_STEPS and options.max_steps is None)
-    if not stuck or result.x.dtype != np.float32 or not factor.sound or jax.default_backend() == "tpu":
+    blind = status == Status.CONVERGED and _too_steep(factor)
+    if not (stuck or blind) or not factor.sound:
         return result
     with jax.enable_x64(True):
         model, x = jax.tree.map(lambda leaf: leaf.astype("float64"), (model, result.x))
         wide = problem.replace(objective=model, dtypes=(x.dtype,), eps=tree.eps(x))
         further = _minimize(wide, x, _rest(options, result))
         further = tree.cast_like(further, result.replace(history=None))
-    further = further if further.converged else further.replace(status=result.status)
-    return _after(result, _finish(problem, further)).replace(history=result.history)
+    further = further if further.converged or blind else further.replace(status=result.status)
+    return _after(result, _finish(problem, further, factor.sound)).replace(history=result.history)
+
+
+@jax.jit
+def _too_steep(factor: Whitening) -> Array:
+    """Whether the least curvature is lost in the rounding of the greatest."""
+    return tree.eps(factor.R) * factor.gain**2 > 1
 
 
 def _rest(options: stages.Options, before: Result) -> stages.Options:
@@ -135,16 +148,18 @@ def _model(full: Any, factor: Whitening, model: LeastSquares | None, w: Array) -
 
 
 @programs.jit
-def _finish(problem: Problem, result: Result) -> Result:
-    """The value, the residual and the gap come from X itself."""
+def _finish(problem: Problem, result: Result, sound: Array) -> Result:
+    """The value, the residual and the gap come from X itself. Without a sound factor only the gap can confirm w."""
     point = problem.evaluate(result.x)
     value, history = problem.total(point), result.history
     if history is not None:
         history = history.replace(value=history.value + (value - result.value))
+    gap = certificate.gap(problem, point, [point])
+    status = jnp.where(result.converged & ~sound & ~(gap <= value / 100), int(Status.STALLED), result.status)
     return result.replace(
         value=value,
-        status=jnp.where(jnp.isfinite(point.value), result.status, int(Status.BAD_START)),
+        status=jnp.where(jnp.isfinite(point.value), status, int(Status.BAD_START)),
         residual=problem.residual(point),
-        gap=certificate.gap(problem, point, [point]),
+        gap=gap,
         history=history,
     )

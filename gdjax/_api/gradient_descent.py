@@ -112,7 +112,10 @@ def gradient_descent(
 
 
 def _resumed(solver: Descent, x: PyTree, arrays: dict[str, Any], steps: int) -> State:
-    stored.check(arrays, _blank.eval_shape(solver, x), solver.problem.dtypes)
+    wanted = _blank.eval_shape(solver, x)
+    if isinstance(solver.rule, Optimizer) and solver.rule.habits.shares:
+        arrays = stored.with_forces(arrays, wanted)
+    stored.check(arrays, wanted, solver.problem.dtypes)
     if not checks.is_traced(arrays["step"]) and int(arrays["step"]) + steps >= 2**31:
         raise ValueError(f"`steps` must keep a run below 2**31 steps in all, but {arrays['step']} were taken before.")
     return _unpack(solver, x, arrays)

@@ -114,7 +114,7 @@ def run(
     """`minimize` on a posed problem, from an x whose leaves have one precision. It does not warn."""
     every = pose.record_interval(history)
     max_steps = _MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps)
-    tol = (1e-7 if problem.eps < 1e-10 else 1e-4) if tol is None else checks.number("tol", tol)
+    tol = default_tol(problem) if tol is None else checks.number("tol", tol)
     n = flat.Layout.of(x).size
     first, *others = _default(problem, n) if method is None else _named(problem, n, method)
 
@@ -141,6 +141,10 @@ def run(
         return in_turn(stage)
     result = lanes.in_groups(limited, jax.lax.stop_gradient(stage), max(problem.traits.width, tree.size(x)))
     return differentiable(problem, result, x)
+
+
+def default_tol(problem: Problem) -> float:
+    return 1e-7 if problem.eps < 1e-10 else 1e-4
 
 
 def _default(problem: Problem, n: int) -> list[Strategy]:

@@ -31,7 +31,7 @@ _LONG_RUN = 25
 _PIECE_RECORDS = 1024
 _MOST_RECORDED = 2**24
 """A history leaves out the iterates if they have more entries than this."""
-_MOST_UNTIMED = 1024
+_MOST_UNTIMED = 128
 _first_pieces: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 """For each program, the length of a piece when it last ran. A short run then needs only one."""
 

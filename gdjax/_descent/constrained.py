@@ -9,7 +9,6 @@ For any η > 0, x and n rest only if u = 0, where the optimizer is content with 
 u = −η(g + n), this is the projected gradient step. z is the variable of Robinson's normal map (1992).
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -85,7 +84,7 @@ class Habits(NamedTuple):
     mixes: bool
     """It does more than scale each entry of the gradient."""
     shares: bool
-    """It scales the entries by a norm of them all, as a global clip does."""
+    """It scales the entries by a norm of them all, as a global clip does. Those at a bound would use that up."""
 
     def given(self, state: PyTree) -> "Habits":
         def holds(*kinds: str) -> bool:
@@ -95,8 +94,8 @@ class Habits(NamedTuple):
         return self._replace(
             # Centred RMSProp divides by a variance, which cancels to nothing, or less, where a bound holds g steady.
             mixes=self.mixes or holds("ScaleByRStdDev"),
-            # These divide each entry by its own size, which undoes a common factor.
-            shares=self.shares and not holds("ScaleByAdam", "ScaleByRms", "ScaleByRss"),
+            # These divide each entry by its own size, which undoes a common factor, unless they see only a part of x.
+            shares=self.shares and (holds("Partition") or not holds("ScaleByAdam", "ScaleByRms", "ScaleByRss")),
         )
 
 
@@ -113,17 +112,16 @@ def survey(update: Callable[..., Any], *examples: PyTree) -> tuple[tracing.Lifte
 
     lifted = tracing.lift(with_merit, *examples)
     primitives = lifted.program.primitives
-    return lifted, Habits(bool(calls), not _MIXING.isdisjoint(primitives), "reduce_sum" in primitives)
+    return lifted, Habits(bool(calls), not _MIXING.isdisjoint(primitives), {"reduce_sum", "sqrt"} <= primitives)
 
 
 def init(term: Prox, x: PyTree, habits: Habits) -> dict[str, Any]:
-    """What `step` remembers. Scaling entries does no harm in a box, whose force is None, or {} if it is shared."""
+    """What `step` remembers. Scaling entries does no harm in a box, which needs nothing."""
     if habits.searches:
         return {"search": Backtracking().init(x)}
-    plain = lambda part: isinstance(part, Set) and part.separable and not habits.mixes  # noqa: E731
+    plain = lambda part: isinstance(part, Set) and part.separable and not (habits.mixes or habits.shares)  # noqa: E731
     start = lambda part, y: sharding.automatic(_start, part, y, like=y)  # noqa: E731
-    nothing: Any = {} if habits.shares else None
-    return {"forces": [nothing if plain(part) else start(part, at.of(x)) for part, at in parts(term, x)]}
+    return {"forces": [None if plain(part) else start(part, at.of(x)) for part, at in parts(term, x)]}
 
 
 def parts(term: Prox, x: PyTree) -> list[tuple[Prox, Span]]:
@@ -141,17 +139,12 @@ def step(
     terms = list(zip(parts(problem.term, point.x), memory["forces"], strict=True))
     grad = point.grad
     for (_, at), force in terms:
-        if force:
+        if force is not None:
             grad = at.put(grad, tree.add(at.of(grad), tree.cast_like(force["normal"], at.of(grad))))
-
-    def propose(grad: PyTree) -> tuple[PyTree, PyTree]:
-        return update(grad, state, point.x, problem.total(point), Merit.plain(problem, point.x))
-
-    boxes = [part for part, force in terms if force is not None and not force]
-    u, state = _without_held(propose, boxes, point.x, grad) if boxes else propose(grad)
+    u, state = update(grad, state, point.x, problem.total(point), Merit.plain(problem, point.x))
     x, forces = tree.add(point.x, u), []
     for (term, at), force in terms:
-        if not force:
+        if force is None:
             moved = term.project(at.of(x))
         else:
             inputs = term, force, at.of(point.x), at.of(grad), at.of(u)
@@ -159,21 +152,6 @@ def step(
         x = at.put(x, moved)
         forces.append(force)
     return tree.cast_like(x, point.x), u, state, {"forces": forces}
-
-
-def _without_held(
-    propose: Callable[[PyTree], tuple[PyTree, PyTree]], boxes: list[tuple[Prox, Span]], x: PyTree, grad: PyTree
-) -> tuple[PyTree, PyTree]:
-    """The update with n = −g on the entries that a bound holds, so that they use up none of a shared clip."""
-    ahead = jax.tree.map(lambda x, g: x - jnp.sign(g).astype(x.dtype) * (1 + abs(x)), x, grad)
-    moved, held = tree.add(x, propose(grad)[0]), jax.tree.map(lambda _: False, x)
-    for box, at in boxes:
-        # Weight decay, which is not in g, may pull an entry off its bound.
-        stays = lambda x, a, b: (a == x) & (b == x)  # noqa: E731
-        held = at.put(held, jax.tree.map(stays, at.of(x), box.project(at.of(ahead)), box.project(at.of(moved))))
-    drop = functools.partial(jax.tree.map, lambda held, v: jnp.where(held, 0, v), held)
-    u, state = propose(drop(grad))
-    return drop(u), state
 
 
 def _start(term: Prox, x: PyTree) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """`Result.state`: the one format that outlives a process. It is a flat dict of plain arrays.
 
-Version 1 has these entries, where a name in brackets stands for one entry per leaf, followed by the leaf's path.
+Version 2 has these entries, where a name in brackets stands for one entry per leaf, followed by the leaf's path.
 
     version, step          integers
     precision              the mantissa bits of each leaf of x0
@@ -12,7 +12,8 @@ Version 1 has these entries, where a name in brackets stands for one entry per l
     [rule.NAME]            what the step rule or the optimizer remembers
 
 There is no status: a run that diverged is stored at its last sound step. A batch depends on the step alone.
-A change to any name or meaning needs a new version, and a way to read the old one.
+A change to any name or meaning needs a new version, and a way to read the old one. Version 1 lacks only the
+force of a box under an optimizer with a global clip.
 """
 
 from collections.abc import Callable, Mapping
@@ -30,7 +31,7 @@ from gdjax._core.tree import PyTree
 from gdjax._descent.solver import State
 from gdjax.averaging import Mean
 
-VERSION = 1
+VERSION = 2
 _CAUSES = {
     "x": "x0 has another structure, shape or dtype",
     "precision": "x0 has another structure or dtype",
@@ -96,24 +97,34 @@ def unpack(stored: dict[str, Array], like: State, dtypes: tuple[Any, ...]) -> St
             return jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(leaf))
         return jnp.asarray(stored[name], leaf.dtype)
 
-    fits = (stored["version"] == VERSION) & jnp.all(stored["precision"] == _precision(dtypes))
+    fits = (
+        (stored["version"] >= 1) & (stored["version"] <= VERSION) & jnp.all(stored["precision"] == _precision(dtypes))
+    )
     return _walk(like, get)._replace(status=jnp.where(fits, RUNNING, int(Status.BAD_START)).astype("int32"))
 
 
 def read(stored: Any) -> dict[str, Any]:
-    """`resume` as a dict of arrays, refused unless it is of this version."""
+    """`resume` as a dict of arrays, refused unless its version is known."""
     if not isinstance(stored, Mapping) or "version" not in stored:
         raise TypeError(
             f"`resume` must be the `state` of an earlier result, but got {checks.describe(stored)}"
             + (" with no version." if isinstance(stored, Mapping) else ". Pass `resume=result.state`.")
         )
     stored = {name: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf) for name, leaf in stored.items()}
-    if not checks.is_traced(stored["version"]) and np.any(np.asarray(stored["version"]) != VERSION):
+    if not checks.is_traced(stored["version"]) and not np.isin(stored["version"], (1, VERSION)).all():
         raise ValueError(
-            f"`resume` has format version {stored['version']}, but this gdjax reads version {VERSION}. "
+            f"`resume` has format version {stored['version']}, but this gdjax reads versions up to {VERSION}. "
             "Use the release that wrote it, or a later one."
         )
     return stored
+
+
+def with_forces(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    """A state of version 1, with the forces that it lacks at 0, where a new run has them."""
+    if not checks.is_traced(stored["version"]) and np.any(np.asarray(stored["version"]) != 1):
+        return stored
+    forces = {name: like for name, like in wanted.items() if name.startswith("rule.constraint.forces")}
+    return {name: np.zeros(like.shape, like.dtype) for name, like in forces.items()} | stored
 
 
 def check(stored: dict[str, Any], wanted: dict[str, Any], dtypes: tuple[Any, ...]) -> None:

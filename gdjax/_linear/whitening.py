@@ -107,6 +107,8 @@ def by_two_passes(A: Design, ridge: Any, norms: Array, hessian: Array) -> Whiten
     turn = jnp.linalg.eigh(second)[1]
     squares = jnp.sum(turn * tree.matmul(second, turn), 0)  # more accurate than the eigenvalues, near 0
     R = jnp.sqrt(jnp.maximum(squares, 0))[:, None] * tree.matmul(turn.T, roots[:, None] * vectors.T) * norms[None]
+    # A solver that is free of units would fit the rounding errors in an empty column.
+    R = jnp.where(jnp.diagonal(hessian)[None] == 0, 0, R)
 
     # In units of each column's rounding error, a direction is null if its singular value is below 1.
     rounding = 4 * n**0.5 * eps * norms

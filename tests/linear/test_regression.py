@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.optimize
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
@@ -274,3 +275,36 @@ def test_bad_data_is_refused_by_name(change, words):
 def test_bad_sample_weights_are_refused(weights, words):
     with pytest.raises(ValueError, match=words):
         linear_regression(*table(), sample_weight=weights)
+
+
+def test_a_constant_column_under_a_one_sided_constraint_is_left_out():
+    for seed in range(12):
+        X, y = table(seed, 60, 6)
+        X[:, 3] = 1
+        model = linear_regression(X, y, constraint=sets.NonNegative())
+        np.testing.assert_allclose(model.weights, scipy.optimize.nnls(X - X.mean(0), y - y.mean())[0], atol=1e-7)
+
+
+@pytest.mark.parametrize("apart", [3e-5, 1e-5])
+@pytest.mark.filterwarnings("ignore::gdjax.ConvergenceWarning")
+@pytest.mark.slow
+def test_nearly_equal_float32_columns_in_a_ball_are_right_or_not_converged(apart):
+    statuses = []
+    for seed in range(8):
+        X, y = table(seed, 60, 6)
+        X[:, 1] = X[:, 0] + apart * X[:, 1]
+        X, y = X.astype("float32"), (X.sum(1) + np.sin(y) / 10).astype("float32")
+        A, b = X - X.mean(0, dtype=float), y - y.mean(dtype=float)
+        expected = np.linalg.solve(A.T @ A + 10 * apart**2 * np.eye(6), A.T @ b)
+        result = linear_regression(X, y, constraint=sets.L2Ball(np.linalg.norm(expected))).result
+        statuses.append(bool(result.converged))
+        assert not result.converged or np.linalg.norm(result.x - expected) < 0.1 * np.linalg.norm(expected)
+    assert all(statuses) or apart < 2e-5
+
+
+def test_a_new_radius_or_tol_compiles_nothing(compilations):
+    X, y = table()
+    linear_regression(X, y, constraint=sets.L1Ball(0.1))
+    with compilations() as seen:
+        assert linear_regression(X, y, constraint=sets.L1Ball(0.2), tol=1e-3).result.converged
+    assert not seen

@@ -76,10 +76,20 @@ def test_version_1_stays_readable():
     options = {"step_size": None, "optimizer": optax.sgd(0.25, momentum=0.5)}
     r = plain(1, resume=state, **options)
     assert (r.steps, r.x_last, r.x) == (3, 3.75, 1.5)
-    chex.assert_trees_all_equal(plain(2, **options).state, state)
+    chex.assert_trees_all_equal(plain(2, **options).state, state | {"version": np.int32(2)})
 
 
-def test_the_names_of_version_1():
+def test_version_1_gains_the_force_of_a_box_under_a_global_clip():
+    """One step from 0 on (x − 3)², clipped to a gradient of 1. Never edit these entries."""
+    numbers = {"x": 0.25, "start": 0, "start_value": 9, "mean.average.high": 0, "mean.average.low": 0}
+    state = {name: np.float32(number) for name, number in numbers.items()}
+    state |= {"version": np.int32(1), "precision": np.int32([23]), "step": np.int32(1), "refuted": np.False_}
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.25))
+    r = plain(3, resume=state, step_size=None, optimizer=optimizer, constraint=sets.Box(0, 0.625))
+    assert (r.steps, r.x_last, r.x) == (4, 0.625, (0 + 0.25 + 0.5 + 0.625) / 4)
+
+
+def test_the_names_of_version_2():
     cut = [f"cut.weighted.{half}.{part}" for half in ("high", "low") for part in ("height", "scale", "slope")]
     common = ["precision", "refuted", "start_value", "step", "version"]
     dog = ["rule.distance", "rule.gradients", "rule.origin"]
@@ -99,7 +109,7 @@ def test_resuming_under_jit_and_vmap():
     def split(x0, version):
         return plain(2, x0, resume={**plain(1, x0).state, "version": version})
 
-    r = split(jnp.array([-5.0, 11.0, 11.0]), jnp.array([1, 1, 2]))
+    r = split(jnp.array([-5.0, 11.0, 11.0]), jnp.array([1, 2, 3]))
     assert r.x_last[:2].tolist() == [2, 4] and r.status.tolist() == [1, 1, Status.BAD_START]
 
 
@@ -127,7 +137,7 @@ def test_what_was_learnt_of_another_f_proves_nothing():
         ({"x0": jnp.bfloat16(0)}, "x0 has another structure or dtype"),
         ({"step_size": None}, "rule.distance.*`optimizer` or `step_size`"),
         ({"output": "last"}, "`output`"),
-        ({"change": {"version": 2}}, "version 2"),
+        ({"change": {"version": 3}}, "version 3"),
         ({"change": {"x": np.zeros(3, "f")}}, r"float32\[3\].*x0 has another"),
         ({"change": {"x": np.float64(0)}}, r"float64\[\].*x0 has another"),
         ({"change": {"step": np.int32(2**31 - 1)}}, r"2\*\*31"),

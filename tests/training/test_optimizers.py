@@ -65,6 +65,7 @@ def test_derivatives_and_lanes_through_a_constrained_optimizer():
     [
         (optax.sgd(0.05), [1, 0.7, -1, -0.4]),
         (optax.sgd(0.02, momentum=0.9), [1, 0.7, -1, -0.4]),
+        (optax.chain(optax.add_decayed_weights(0.01), optax.sgd(0.02, momentum=0.9)), [1, 0.7 / 1.01, -1, -0.4 / 1.01]),
         (optax.chain(optax.sgd(0.05), optax.add_decayed_weights(-5e-4)), [1, 0.7 / 1.01, -1, -0.4 / 1.01]),
     ],
 )
@@ -75,6 +76,14 @@ def test_entries_at_a_bound_use_up_none_of_a_global_clip(optimizer, expected):
     optimizer, box = optax.chain(optax.clip_by_global_norm(0.1), optimizer), sets.Box(-1, 1)
     r = gdjax.gradient_descent(f, jnp.zeros(4), steps=1000, optimizer=optimizer, constraint=box, output="last")
     np.testing.assert_allclose(r.x, expected, atol=1e-5)
+
+
+def test_a_clip_that_never_acts_leaves_accumulated_gradients_unbiased():
+    """The batches pull x to 3 and to −4 in turn, so their mean holds it at its bound."""
+    optimizer = optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1e6), optax.sgd(0.1)), 2)
+    options = {"data": gdjax.Minibatches(np.float32([3, -4]), size=1, key=0), "constraint": sets.NonNegative()}
+    r = gdjax.gradient_descent(lambda x, c: jnp.sum((x - c) ** 2), 1.0, steps=200, optimizer=optimizer, **options)
+    assert r.x_last == 0
 
 
 def test_only_a_real_blow_up_is_divergence():
