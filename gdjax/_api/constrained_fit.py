@@ -13,9 +13,8 @@ from jax import Array
 from gdjax import penalties, sets
 from gdjax._api import minimize, pose
 from gdjax._core import certificate, programs, tracing, tree
-from gdjax._core.problem import Problem
+from gdjax._core.problem import DENSE, Problem
 from gdjax._core.result import Result, Status
-from gdjax._core.traits import DENSE
 from gdjax._linear import stages
 from gdjax._linear.whitening import Whitening
 from gdjax.objectives import LeastSquares

@@ -116,7 +116,8 @@ def run(
     max_steps = _MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps)
     tol = default_tol(problem) if tol is None else checks.number("tol", tol)
     n = flat.Layout.of(x).size
-    first, *others = _default(problem, n) if method is None else _named(problem, n, method)
+    if method is not None:
+        _check(problem, n, method)
 
     def complete(stage: Stage) -> Result:
         report = functools.partial(_report, stage)
@@ -126,20 +127,21 @@ def run(
         later = complete(stage.replace(before=result.replace(history=None)))
         return later.replace(history=result.history and later.history and _join(result.history, later.history))
 
-    def in_turn(stage: Stage) -> Result:
+    def in_turn(inputs: tuple[Problem, PyTree, Any, Any], together: int, limit: Any) -> Result:
+        problem, x, tol, method = inputs
+        problem = problem.replace(lanes=together)
+        first, *others = _default(problem, n) if method is None else [Strategy(method, problem.affords_hessian(n))]
+        stage = Stage(problem, x, first, tol, np.int32(max_steps) if limit is None else jnp.minimum(max_steps, limit))
         result = complete(stage)
         for strategy in others:
             go_on = functools.partial(take_over, stage.replace(strategy=strategy), result)
             result = loop.once_if(result.status == int(Status.STALLED), go_on, result)
         return result
 
-    def limited(stage: Stage, limit: Any) -> Result:
-        return in_turn(stage.replace(max_steps=jnp.minimum(stage.max_steps, limit)))
-
-    stage = Stage(problem, x, first, tol, np.int32(max_steps))
+    inputs = problem, x, tol, method
     if not tracing.is_tracing():
-        return in_turn(stage)
-    result = lanes.in_groups(limited, jax.lax.stop_gradient(stage), max(problem.traits.width, tree.size(x)))
+        return in_turn(inputs, 1, None)
+    result = lanes.in_groups(in_turn, jax.lax.stop_gradient(inputs), max(problem.traits.width, tree.size(x)))
     return differentiable(problem, result, x)
 
 
@@ -149,7 +151,7 @@ def default_tol(problem: Problem) -> float:
 
 def _default(problem: Problem, n: int) -> list[Strategy]:
     """What to try first, and what takes over each time that the one before stalls."""
-    small, kinks = problem.traits.affords_hessian(n, problem.free), problem.traits.may_have_kinks
+    small, kinks = problem.affords_hessian(n), problem.traits.may_have_kinks
     if problem.free and small:
         return [Strategy(BFGS(), dense=True)]
     # On very long vectors, reading more pairs costs more than it saves.
@@ -159,7 +161,7 @@ def _default(problem: Problem, n: int) -> list[Strategy]:
     return strategies + [Strategy(BFGS() if n <= _BFGS_FOR_KINKS else Subgradient(), small)] * kinks
 
 
-def _named(problem: Problem, n: int, method: Any) -> list[Strategy]:
+def _check(problem: Problem, n: int, method: Any) -> None:
     if not isinstance(method, Method):
         raise TypeError(f"`method` must be one of `gdjax.methods`, such as LBFGS(), but got {checks.describe(method)}.")
     if not (problem.free or method.proximal):
@@ -168,7 +170,6 @@ def _named(problem: Problem, n: int, method: Any) -> list[Strategy]:
         )
     if isinstance(method, BFGS) and n > _BFGS_LIMIT:
         raise ValueError(f"BFGS keeps an n × n matrix, and is limited to n = {_BFGS_LIMIT}; x has {n}. Use LBFGS().")
-    return [Strategy(method, problem.traits.affords_hessian(n, problem.free))]
 
 
 def _join(first: History, second: History) -> History:

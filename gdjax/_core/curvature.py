@@ -38,7 +38,9 @@ class Solution(NamedTuple):
     saddle: Array
     """Whether M has a clearly negative eigenvalue."""
     escape: Array
-    """If so, a unit vector along which it curves down."""
+    """If so, a unit vector along which it curves down. If not, one along which it curves little."""
+    weakest: Array
+    """About its least eigenvalue, where its diagonal is 1."""
     products: Array
     inverse: Array | None = None
 
@@ -74,7 +76,7 @@ def measure(problem: Problem, point: Point, sizes: Array, effort: Array, dense: 
     # Where f is straight, take the curvature at which a step is as long as x.
     straight = jnp.where(point.grad == 0, 1 / sizes, abs(point.grad)) / sizes
     if dense:
-        return Dense(product, error, straight, max(1, _MOST_ENTRIES // problem.traits.width))
+        return Dense(product, error, straight, max(1, _MOST_ENTRIES // (problem.traits.width * problem.lanes)))
     return Krylov(product, error, straight, effort, problem)
 
 
@@ -96,7 +98,10 @@ class Dense:
         # A few columns come faster one by one, above all under `vmap`. Equal groups leave no remainder to compile.
         groups = n if n <= 4 else -(-n // group)
         columns = jnp.eye(n + -n % groups, n, dtype=straight.dtype).reshape(groups, -1, n)
-        matrix = jax.lax.map(jax.vmap(product), columns).reshape(-1, n)[:n]
+        try:
+            matrix = jax.lax.map(jax.vmap(product), columns).reshape(-1, n)[:n]
+        except NotImplementedError:  # f holds an operation that has no rule for `vmap`
+            matrix = jax.lax.map(product, jnp.eye(n, dtype=straight.dtype))
         self.matrix = matrix / 2 + matrix.T / 2
         self.bends = abs(jnp.diagonal(self.matrix))
         diagonal = _bounded(jnp.where(self.bends > 0, self.bends, straight))
@@ -151,10 +156,10 @@ class Dense:
         inverse, x = both[:, :n], balance * both[:, n]
 
         # Inverse iteration, from the column that holds most of the lowest eigenvector.
-        escape = inverse[jnp.argmax(jnp.diagonal(inverse))]
+        escape, weakest = inverse[jnp.argmax(jnp.diagonal(inverse))], 1 / jnp.max(jnp.diagonal(inverse))
         escape = jax.lax.fori_loop(0, 8 * (shift > tolerated), lambda _, v: _unit(tree.matmul(inverse, v)), escape)
-        inverse = balance[:, None] * inverse * balance
-        return Solution(x, tree.all_finite(x), shift > 8 * tolerated, _unit(balance * escape), jnp.int32(0), inverse)
+        saddle, inverse = shift > 8 * tolerated, balance[:, None] * inverse * balance
+        return Solution(x, tree.all_finite(x), saddle, _unit(balance * escape), weakest, jnp.int32(0), inverse)
 
 
 class _Gradients(NamedTuple):
@@ -210,7 +215,7 @@ class Krylov:
         length, tol, reduction = aim
         operator = _on_face(lambda v: unit * self.product(unit * v), face)
         weights: Any = 1.0 if face is None else _bounded(self.diagonal * unit * unit)
-        if self.problem.term.separable:  # It honours any units, so the weights are all alike.
+        if face is not None and self.problem.term.separable:  # It honours any units, so the weights are all alike.
             weights = jnp.max(weights)
         shift = 4 * self.error
 
@@ -222,11 +227,6 @@ class Krylov:
             square = tree.inner(residual, residual / weights)
             direction = jnp.where(bend > 0, residual / weights + square / c.square * c.direction, c.direction)
             return _Gradients(c.x + size * c.direction, residual, direction, square, c.products + 1, bend)
-
-        def run(right: Array, most: Array, enough: Callable[[_Gradients], Array]) -> _Gradients:
-            square = tree.inner(right, right / weights)
-            first = _Gradients(0 * right, right, right / weights, square, jnp.int32(0), jnp.ones_like(square))
-            return jax.lax.while_loop(lambda c: (c.bend > 0) & (c.products < most) & ~enough(c), iterate, first)
 
         scale = tree.norm(right / jnp.sqrt(weights))
         scale = jnp.where(scale > 0, scale, 1)
@@ -242,18 +242,36 @@ class Krylov:
             far = long & (tree.inner(c.x, right) * scale > 256 * self.error * length**2)
             return ((c.square <= reduction**2) & (careful | long)) | (far & (c.products >= patience))
 
-        newton = run(right / scale, most, enough)
-        x = jnp.where(newton.products > (newton.bend <= 0), newton.x, newton.direction) * scale
-        last, products = newton, newton.products
-        if not self.problem.convex:
-            # By symmetry the gradient can be blind to the way down from a saddle. A random vector is not.
-            suspect = (newton.bend > 0) & (tree.inner(x, right) <= jnp.maximum(tol**2, 1e-3) * length**2)
-            random = _unit((face or (lambda v: v))(noise(right.size, right.dtype, -self.effort)) * jnp.sqrt(weights))
-            most = suspect * jnp.clip(self.effort // 40, 4, 100)
-            check = run(random, most, lambda c: c.square <= 0.01 / right.size)
-            last, products = tree.where(suspect, check, newton), products + check.products
-        saddle = last.bend < -256 * self.error * tree.inner(last.direction, weights * last.direction)
-        return Solution(x, enough(newton), saddle, _unit(last.direction), products)
+        def run(carry: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
+            """First for the step. Then, since symmetry can hide the way down from a saddle, for a random vector."""
+            checking, _, found = carry
+            start, limit = right / scale, most
+            if not self.problem.convex:
+                random = noise(right.size, right.dtype, -self.effort * checking)
+                start = jnp.where(checking, (random if face is None else face(random)) * jnp.sqrt(weights), start)
+                limit = jnp.where(checking, jnp.clip(self.effort // 40, 4, 100), most)
+            square = tree.inner(start, start / weights)
+
+            def going(c: _Gradients) -> Array:
+                done = jnp.where(checking, c.square <= 0.01 * square / right.size, enough(c))
+                return (c.bend > 0) & (c.products < limit) & ~done
+
+            first = _Gradients(0 * start, start, start / weights, square, jnp.int32(0), jnp.ones_like(square))
+            c = jax.lax.while_loop(going, iterate, first)
+            x = jnp.where(checking, found.x, jnp.where(c.products > (c.bend <= 0), c.x, c.direction) * scale)
+            saddle = c.bend < -256 * self.error * tree.inner(c.direction, weights * c.direction)
+            # The weakest curvature prevails in a solution.
+            weakest = jnp.nan_to_num(tree.inner(c.x, start) / tree.inner(c.x, weights * c.x), nan=1)
+            escape = jnp.where(saddle, c.direction, jnp.where(checking & (found.weakest < weakest), found.escape, c.x))
+            solved, weakest = jnp.where(checking, found.solved, enough(c)), jnp.minimum(weakest, found.weakest)
+            suspect = (c.bend > 0) & (tree.inner(x, right) <= jnp.maximum(tol**2, 1e-3) * length**2)
+            found = Solution(x, solved, saddle, escape, weakest, found.products + c.products)
+            return yes, suspect & ~checking & (not self.problem.convex), found
+
+        yes, no = jnp.array(True), jnp.array(False)
+        nothing = Solution(right, no, no, right, jnp.ones_like(scale), jnp.int32(0))
+        found = jax.lax.while_loop(lambda c: c[1], run, (no, yes, nothing))[2]
+        return found._replace(escape=_unit(found.escape))
 
 
 def _unit(v: Array) -> Array:

@@ -104,8 +104,9 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array) -> Array:
     sizes = curvature.typical(abs(at))
     offset = jax.lax.stop_gradient(problem.term.project(at + 2 * problem.eps * sizes) - at)
     fixed = jax.lax.stop_gradient(problem.replace(objective=_Beside(problem.objective, offset)))
-    point, dense = fixed.evaluate(at), problem.traits.affords_hessian(x.size, problem.free)
-    hessian = curvature.measure(fixed.replace(convex=True), point, sizes, jnp.int32(100), dense)
+    point, dense = fixed.evaluate(at), problem.affords_hessian(x.size)
+    # A caller may yet batch this, so its memory is that of one lane among several.
+    hessian = curvature.measure(fixed.replace(convex=True, lanes=16), point, sizes, jnp.int32(100), dense)
     steps = 1 / hessian.diagonal if problem.free else newton.safe_steps(fixed, point, hessian, sizes)
     unit = jnp.sqrt(steps)
     jacobian = jax.linearize(lambda z: fixed.term.prox(z, steps), at - steps * point.grad)[1]

@@ -18,24 +18,27 @@ _LEAST = 64
 _UNLIMITED = np.int32(2**31 - 1)
 
 
-def in_groups(solve: Callable[[PyTree, Any], Result], inputs: PyTree, width: int) -> Result:
-    """`solve(inputs, limit)` with no limit on its steps. It has no derivative.
+def in_groups(solve: Callable[[PyTree, int, Any], Result], inputs: PyTree, width: int) -> Result:
+    """`solve(inputs, lanes, limit)` with no limit on its steps. It has no derivative.
 
     `width` is the size of the largest array that one lane makes.
     """
     group = max(_LEAST, _ENTRIES // width)
     treedef = jax.tree.structure(inputs)
-    call = jax.custom_batching.custom_vmap(lambda leaves: solve(jax.tree.unflatten(treedef, leaves), _UNLIMITED))
+    call = jax.custom_batching.custom_vmap(lambda leaves: solve(jax.tree.unflatten(treedef, leaves), 1, _UNLIMITED))
 
     @call.def_vmap
     def rule(lanes: int, batched: list[list[bool]], leaves: list[Any]) -> tuple[Result, Result]:
         varying = {i: jnp.asarray(leaf) for i, leaf in enumerate(leaves) if batched[0][i]}
 
+        whole = lanes <= 2 * group or jax.default_backend() != "cpu" or sharding.is_spread(leaves)
+
         def one(own: dict[int, Any], limit: Any) -> Result:
-            return solve(jax.tree.unflatten(treedef, [own.get(i, leaf) for i, leaf in enumerate(leaves)]), limit)
+            inputs = jax.tree.unflatten(treedef, [own.get(i, leaf) for i, leaf in enumerate(leaves)])
+            return solve(inputs, max(lanes, 1) if whole else group, limit)
 
         together = jax.jit(jax.vmap(one, (0, None)))
-        if lanes <= 2 * group or jax.default_backend() != "cpu" or sharding.is_spread(leaves):
+        if whole:
             results = together(varying, _UNLIMITED)
         else:
             results = _queue(lambda rows, limit: together(_at(varying, rows), limit), lanes, group)

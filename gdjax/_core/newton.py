@@ -75,8 +75,7 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
     model is evaluated outside the set.
     """
     x, term = point.x, problem.term
-    short = safe_steps(problem, point, curvature, sizes)
-    unit = jnp.sqrt(short)
+    unit = jnp.sqrt(safe_steps(problem, point, curvature, sizes))
     aim, rounding = (
         _aim(problem, point, unit, sizes, tol),
         4 * problem.eps * tree.norm(abs(x / unit) + abs(unit * point.grad)),
@@ -130,7 +129,9 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
         return ~model.done & ~model.first.saddle & (model.faces < curvature.faces) & tree.all_finite(model.move)
 
     zero, no = jnp.zeros_like(x), jnp.array(False)
-    model = _Model(zero, unit * point.grad, jnp.int32(0), no, Solution(zero, no, no, zero, jnp.int32(0)))
+    model = _Model(
+        zero, unit * point.grad, jnp.int32(0), no, Solution(zero, no, no, zero, jnp.zeros_like(rounding), jnp.int32(0))
+    )
     model = jax.lax.while_loop(unfinished, improve, model)
 
     target = backward(x + unit * (model.move - model.grad))
@@ -148,4 +149,4 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
     decrement = jnp.maximum(abs(slope), abs(tree.inner(doubt, residual(zero, unit * point.grad))))
     solution = model.first._replace(escape=unit * model.first.escape)
     error = jnp.maximum(abs(direction), abs(unit * doubt))
-    return Newton(Line.to(problem, point, target, slope), bend, error, decrement, short, solution)
+    return Newton(Line.to(problem, point, target, slope), bend, error, decrement, unit * unit, solution)

@@ -14,6 +14,11 @@ from gdjax._core.tracing import Lifted
 from gdjax._core.traits import Traits
 from gdjax._core.tree import PyTree
 
+DENSE = 64
+"""The largest n for which the Hessian is always formed, and so the largest for which saddles are ruled out."""
+_AFFORDABLE = 32
+"""Gradients. A larger Hessian is formed if it costs no more."""
+
 
 class Point(NamedTuple):
     """f, its gradient and its auxiliary output at x."""
@@ -95,6 +100,8 @@ class Problem(Node):
     """Those of the caller's x0, leaf by leaf. Methods may work in wider ones."""
     eps: float = static()
     """The relative rounding error of f and its gradient."""
+    lanes: int = static(default=1)
+    """How many such problems run side by side under `vmap`, as far as that is known."""
 
     @property
     def free(self) -> bool:
@@ -103,6 +110,13 @@ class Problem(Node):
     @property
     def traits(self) -> Traits:
         return self.objective.traits
+
+    def hessian_cost(self, n: int) -> float:
+        """A Newton step from the whole Hessian, in gradients."""
+        return self.traits.hessian_cost(n, self.free, self.lanes)
+
+    def affords_hessian(self, n: int) -> bool:
+        return n <= DENSE or (self.traits.is_tall(n) and self.hessian_cost(n) <= _AFFORDABLE)
 
     @property
     def provable(self) -> bool:

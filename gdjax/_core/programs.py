@@ -36,5 +36,9 @@ class jit:
 @functools.lru_cache(KEPT)
 def _jitted(owner: jit, signature: Hashable) -> Any:
     # JAX frees what it compiled for a function when that function dies, so each signature gets its own.
-    own = functools.wraps(owner.fn)(lambda *args: owner.fn(*args))
+    @functools.wraps(owner.fn)
+    def own(*args: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"):  # A caller's stricter setting is for f, which is traced already.
+            return owner.fn(*args)
+
     return jax.jit(own, static_argnums=owner.static_argnums, donate_argnums=owner.donate_argnums)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -61,8 +60,8 @@ def examine(
     sizes = curvature.typical(abs(x) + abs(x - start.x) / 8)
     hessian = curvature.measure(problem, point, sizes, effort, dense)
     step = newton.step(problem, point, hessian, sizes, tol)
-    # What XLA computed from x before the solve would hold its memory throughout.
-    step, point, start = jax.lax.optimization_barrier((step, point, start))
+    # If the points did not seem to depend on the solve, XLA would do the work below first, and hold its memory.
+    point, start = (p._replace(x=jnp.where(step.solution.products < 0, 0, p.x)) for p in (point, start))
     x, decrement, drop = point.x, step.decrement, start.value - point.value
 
     # What f changes by if each entry of x changes by its own size. No minimiser at 0 is ever reached to a
@@ -80,19 +79,32 @@ def examine(
     saddle = step.solution.saddle
     back = jnp.where(x != start.x, start.x - x, jnp.where(x != 0, x, 1))
     flat = hessian.bends * back * back + abs(point.grad * back) <= 64 * eps * (abs(point.value) + eps * drop)
+    weak = step.solution.weakest <= 256 * eps
     if not problem.convex:
         # Curvature far below its mean since the start may be on its way to 0, as at an inflection.
-        bent = hessian.bends * abs(back) + abs(hessian.product(start.x - x))
-        flat |= bent < jnp.minimum(10 * tol, 1e-3) * abs(start.grad - point.grad)
+        now, mean, escape = hessian.product(start.x - x), start.grad - point.grad, step.solution.escape
+        share = jnp.minimum(10 * tol, 1e-3)
+        flat |= hessian.bends * abs(back) + abs(now) < jnp.minimum(share * (1 + abs(x / back)), 0.5) * abs(mean)
+        share *= 1 + jnp.sqrt(size / tree.inner(start.x - x, hessian.bends * (start.x - x)))
+        fading = abs(tree.inner(escape, now)) < jnp.minimum(3 * share, 0.1) * abs(tree.inner(escape, mean))
+        weak |= fading & (step.solution.weakest < 0.1)
     reach = jnp.sqrt(size + origin + abs(point.value))
-    way = jnp.where(saddle, step.solution.escape * jnp.where(reach > 0, reach, 1), jnp.where(flat, back, 0))
-    wanted = jnp.where(saddle, close | faint | stuck, (close | faint) & jnp.any(flat))
-    probe = probing.look(problem, point, way, hessian.bends == 0, noise, wanted, saddle)
+    axis = step.solution.escape * jnp.where(reach > 0, reach, 1)
+    settled = ~saddle & (close | faint)
+    ways = probing.Ways(
+        axis,
+        settled & weak,
+        jnp.where(saddle, axis, jnp.where(flat, back, 0)),
+        jnp.where(saddle, close | faint | stuck, settled & jnp.any(flat)),
+        hessian.bends == 0,
+    )
+    probe = probing.look(problem, point, ways, noise, saddle)
 
     escaped = probe.value < point.value - noise - jnp.where(saddle, 0, decrement)
     line = tree.where(escaped, Line.to(problem, point, probe.x, probe.value - point.value), step.line)
-    dead = jnp.all((hessian.bends == 0) & (point.grad == 0)) & ~probe.enclosed
-    plateau = dead & problem.traits.may_underflow
+    dead = (hessian.bends == 0) & (point.grad == 0)
+    stranded = jnp.any(dead & (x != start.x)) & (not problem.traits.may_have_kinks)
+    plateau = (jnp.all(dead) | stranded) & ~probe.enclosed & problem.traits.may_underflow
     # On a boundary, the ways down from a saddle may all lead out of the set.
     sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down) & (not problem.convex))
     products = hessian.products + step.solution.products + probe.evals + (not (dense or problem.convex))

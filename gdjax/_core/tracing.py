@@ -164,13 +164,16 @@ class _Trail(NamedTuple):
 def _traits(program: Program, constants: int) -> Traits:
     def follow(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
         name, trails = eqn.primitive.name, [item for item in inputs if isinstance(item, _Trail)]
-        if not trails or name == "stop_gradient":
+        if not trails:
             return [None] * len(eqn.outvars)
-        # A softmax takes the absolute value of a sum of exponentials, which is no kink.
+        # A softmax subtracts a constant maximum, and takes the absolute value of a sum of exponentials: no kinks.
+        if name == "stop_gradient":
+            return [_Trail(trails[0].operations - {"max", "reduce_max"})]
         positive = trails[0].positive and len(trails) == 1
-        zero = isinstance(inputs[-1], float | np.ndarray) and not np.any(inputs[-1])
-        harmless = positive and (name == "abs" or (name == "ge" and zero))
+        last = inputs[-1] if isinstance(inputs[-1], float | np.ndarray) and np.ndim(inputs[-1]) == 0 else np.nan
+        harmless = positive and (name == "abs" or (name == "ge" and last == 0))
         own = frozenset() if harmless else _names(_with_nested(eqn))
+        own |= {"sqrt"} if name == "pow" and 0 < last < 1 else set()
         positive = name == "exp" or (positive and name in ("reduce_sum", "broadcast_in_dim"))
         return [_Trail(own.union(*(trail.operations for trail in trails)), positive)] * len(eqn.outvars)
 

@@ -125,7 +125,7 @@ class Minimizer(Node):
             return 200 + n
         if not self.strategy.dense:
             return 150
-        return int(4 + 1.2 * min(self.problem.traits.hessian_cost(n, self.problem.free), n))
+        return int(4 + 1.2 * min(self.problem.hessian_cost(n), n))
 
     def advance(self, state: State, count: int | Array) -> State:
         first = state.step
@@ -135,6 +135,10 @@ class Minimizer(Node):
             state = loop.until(self._trial, state, steps)
             due = (state.status == RUNNING) & (state.step >= state.review.due)
             state = state._replace(status=jnp.where(due, _DUE, state.status))
+            if state.best is not None:  # The point to judge is the best, if that is clearly lower.
+                noise = self._noise(state, tree.abs_dot(state.point.grad, state.x))
+                back = (state.status < RUNNING) & (state.best.value < state.point.value - noise)
+                state = state._replace(point=tree.where(back, state.best, state.point))
             # This runs at most once. Unlike `cond`, it is skipped under `vmap` when no lane needs it.
             return jax.lax.while_loop(lambda s: s.status < RUNNING, self._review, state)
 
@@ -156,6 +160,10 @@ class Minimizer(Node):
         plunges = rise < -1e3 * abs(old.value)
         runaway = (new.value < -huge + jnp.minimum(1e3 * state.start.value, 0)) | ((stride > huge) & plunges)
         rise = jnp.where((stride > huge) & ~runaway, jnp.inf, rise)
+        if problem.traits.may_underflow and not problem.traits.may_have_kinks:
+            # A leap to where a slope underflows may have crossed a valley, and would leave no way back.
+            stranded = (new.grad == 0) & (old.grad != 0) & (abs(s) > abs(old.x) + abs(state.start.x))
+            rise = jnp.where(jnp.any(stranded), jnp.inf, rise)
         grow = problem.free & (self.method.monotone | state.on_newton) & ~runaway
         outcome = line_search.judge(line, state.search, rise, bend, noise, stride > 0, grow)
 
@@ -198,8 +206,6 @@ class Minimizer(Node):
         point, due = jax.lax.optimization_barrier((state.point, state.status == _DUE))
         problem, last = self.problem, state.review
         noise = self._noise(state, tree.abs_dot(point.grad, point.x))
-        if state.best is not None:
-            point = tree.where(state.best.value < point.value - noise, state.best, point)
         # A step taken in passing gets a share of the work so far. A verdict gets what it needs.
         effort = jnp.where(due, state.evals // 2, 100 + state.evals + last.products)
         effort = jnp.minimum(effort, 10 * point.x.size)

@@ -187,6 +187,32 @@ def test_a_saddle_with_no_curvature_is_left_along_one_entry_among_many(power):
     assert r.x[37] ** (6 - power) == pytest.approx(power / 6, rel=1e-3)
 
 
+@pytest.mark.parametrize("n", [3, 100])
+@pytest.mark.slow
+def test_an_inflection_along_no_axis_is_passed(n):
+    """u³ + u⁴/4 has its minimum of −6.75 at u = −3."""
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(n, n)))[0]
+
+    def f(x, centre):
+        u = turn @ (x - centre)
+        return u[0] ** 3 + u[0] ** 4 / 4 + jnp.sum(u[1:] ** 2)
+
+    for centre, ahead in [(0.0, 0), (0.0, 0.3), (10.0, 1)]:
+        r = gdjax.minimize(f, centre + ahead * turn[0], args=(centre,))
+        assert r.converged and r.value == pytest.approx(-6.75, rel=1e-5)
+
+
+def test_an_inflection_far_from_the_origin_is_passed(dtype):
+    solved(gdjax.minimize(lambda x: jnp.sum((x - 100) ** 3 + (x - 100) ** 4 / 4), [101]), [97])
+
+
+@pytest.mark.filterwarnings("ignore::gdjax.ConvergenceWarning")
+def test_a_plateau_in_one_entry_is_not_convergence():
+    for start in (5, 10, 15, 20, 40):
+        r = gdjax.minimize(lambda x: (jax.nn.sigmoid(x[0]) - 0.3) ** 2 + (x[1] - 1) ** 2, [start, 0])
+        assert (r.converged or start > 15) and (r.value < 1e-10 or not r.converged)
+
+
 @pytest.mark.parametrize("spread", [0.0, 1.0], ids=["from the saddle at 0", "from anywhere"])
 @pytest.mark.slow
 def test_matrix_factorisation(dtype, spread):

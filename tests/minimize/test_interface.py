@@ -6,6 +6,7 @@ import pytest
 
 import gdjax
 from gdjax import ConvergenceWarning, Status, methods, penalties, sets
+from gdjax._core import tracing
 from gdjax.objectives import LeastSquares
 
 
@@ -174,3 +175,50 @@ def test_memory_at_ten_million_entries():
 
     memory = jax.jit(run).lower(jax.ShapeDtypeStruct((10**7,), "float32")).compile().memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes + memory.argument_size_in_bytes <= 40 * 4e7
+
+
+def test_a_long_float32_start_keeps_its_dtype_with_x64_on(x64):
+    r = gdjax.minimize(lambda x: jnp.sum((x - 1) ** 2), np.zeros(400, "float32"))
+    assert r.converged and r.x.dtype == np.float32
+
+
+def test_an_f_that_cannot_be_batched():
+    def on_host(fn, like, x):
+        return jax.pure_callback(fn, jax.ShapeDtypeStruct(like.shape, x.dtype), x)
+
+    @jax.custom_vjp
+    def f(x):
+        return on_host(lambda x: np.sum(np.cosh(x - 1)), x[0], x)
+
+    f.defvjp(lambda x: (f(x), x), lambda x, g: (g * on_host(lambda x: np.sinh(np.asarray(x) - 1), x, x),))
+    np.testing.assert_allclose(gdjax.minimize(f, np.zeros(5)).x, 1, rtol=1e-4)
+
+
+def test_strict_rank_promotion_is_for_f_alone():
+    with jax.numpy_rank_promotion("raise"):
+        assert gdjax.minimize(lambda x: jnp.sum((x - 1) ** 2), [0, 0]).converged
+
+
+def test_many_fits_to_tall_data_take_about_the_memory_of_their_gradients():
+    def fit(X, y):
+        return gdjax.minimize(lambda w: jnp.sum(jnp.logaddexp(0, -y * (X @ w))), jnp.zeros(60)).x
+
+    shapes = jax.ShapeDtypeStruct((20_000, 60), "float32"), jax.ShapeDtypeStruct((128, 20_000), "float32")
+    memory = jax.jit(jax.vmap(fit, (None, 0))).lower(*shapes).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 16 * 4 * shapes[1].size
+
+
+@pytest.mark.parametrize(
+    ("f", "kinked"),
+    [
+        (jax.nn.logsumexp, False),
+        (lambda x: jax.nn.log_softmax(x)[0], False),
+        (lambda x: jnp.sum(jnp.abs(jnp.arange(3.0)) * x**2), False),
+        (jnp.max, True),
+        (lambda x: jnp.sum(x * jax.lax.stop_gradient(jnp.sign(x))), True),
+        (lambda x: jnp.sum((x * x + 1e-30) ** 0.5), True),
+    ],
+)
+def test_what_counts_as_a_kink(f, kinked):
+    lifted = tracing.lift(jax.value_and_grad(f), jnp.ones(3))
+    assert lifted.program.traits(len(lifted.constants)).may_have_kinks == kinked
