@@ -30,7 +30,7 @@ def timed(call):
     return result, time.perf_counter() - start
 
 
-def best_times(calls, rounds=2):
+def best_times(calls, rounds=3):
     """The least seconds of each warm call. They take turns, so that a slow spell hits all alike.
 
     BLAS threads spin for a tenth of a second after a call and slow whatever runs next, so a turn lasts longer.

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gdjax._core import tree
@@ -23,5 +24,5 @@ def factor(A: Array, B: Array) -> tuple[Array, Array]:
         row = rows[j] - tree.matmul(done[:, j], done)
         return jax.lax.dynamic_update_index_in_dim(done, row * jax.lax.rsqrt(row[j]), j, 0)
 
-    done = jax.lax.fori_loop(0, n, next_row, jnp.zeros_like(rows))
+    done = jax.lax.fori_loop(np.uint32(0), np.uint32(n), next_row, jnp.zeros_like(rows))
     return jnp.triu(done[:, :n]), done[:, n:]

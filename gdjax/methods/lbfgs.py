@@ -2,6 +2,7 @@
 
 from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -57,7 +58,8 @@ class LBFGS(Method):
         valid = move.accepted & (new_sy > 0) & jnp.isfinite(new_yy / new_sy)
 
         # The oldest pair leaves even if no new one enters: a write that reads nothing is done in place.
-        pairs = pairs.at[2 * slot].set(jnp.where(valid, s, 0)).at[2 * slot + 1].set(jnp.where(valid, y, 0))
+        for at, entries in ((2 * slot, s), (2 * slot + 1, y)):
+            pairs = jax.lax.dynamic_update_index_in_dim(pairs, jnp.where(valid, entries, 0), at.astype("uint32"), 0)
         projections = matmul(pairs, g)
         new = jnp.arange(self.pairs) == slot
         with_y = jnp.where(valid & ~new[:, None], (projections - before).reshape(-1, 2), 0)
