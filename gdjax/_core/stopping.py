@@ -75,28 +75,17 @@ def examine(
     faint = decrement <= floor + jnp.minimum(eps * (size + tree.abs_dot(point.grad, x)), noise + eps * drop)
     sound = step.solution.solved & jnp.isfinite(decrement + size + origin)
 
-    # The model is blind at a saddle, and along entries where f is flat to rounding: look at values there.
-    saddle = step.solution.saddle
-    back = jnp.where(x != start.x, start.x - x, jnp.where(x != 0, x, 1))
-    flat = hessian.bends * back * back + abs(point.grad * back) <= 64 * eps * (abs(point.value) + eps * drop)
-    weak = step.solution.weakest <= 256 * eps
-    if not problem.convex:
-        # Curvature far below its mean since the start may be on its way to 0, as at an inflection.
-        now, mean, escape = hessian.product(start.x - x), start.grad - point.grad, step.solution.escape
-        share = jnp.minimum(10 * tol, 1e-3)
-        flat |= hessian.bends * abs(back) + abs(now) < jnp.minimum(share * (1 + abs(x / back)), 0.5) * abs(mean)
-        share *= 1 + jnp.sqrt(size / tree.inner(start.x - x, hessian.bends * (start.x - x)))
-        fading = abs(tree.inner(escape, now)) < jnp.minimum(3 * share, 0.1) * abs(tree.inner(escape, mean))
-        weak |= fading & (step.solution.weakest < 0.1)
+    # The model is blind at a saddle, and where f hardly curves: look at values there.
+    saddle, settled = step.solution.saddle, close | faint
+    moves, weak = _blind_spots(problem, point, start, hessian, step.solution, tol)
     reach = jnp.sqrt(size + origin + abs(point.value))
     axis = step.solution.escape * jnp.where(reach > 0, reach, 1)
-    settled = ~saddle & (close | faint)
     ways = probing.Ways(
-        axis,
-        settled & weak,
-        jnp.where(saddle, axis, jnp.where(flat, back, 0)),
-        jnp.where(saddle, close | faint | stuck, settled & jnp.any(flat)),
-        hessian.bends == 0,
+        axis=axis,
+        along_axis=settled & weak & ~saddle,
+        way=jnp.where(saddle, axis, moves),
+        along_way=jnp.where(saddle, settled | stuck, settled & jnp.any(moves != 0)),
+        straight=hessian.bends == 0,
     )
     probe = probing.look(problem, point, ways, noise, saddle)
 
@@ -109,3 +98,27 @@ def examine(
     sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down) & (not problem.convex))
     products = hessian.products + step.solution.products + probe.evals + (not (dense or problem.convex))
     return Finding(step._replace(line=line), close & sound, exact, faint & sound, plateau & ~escaped, escaped, products)
+
+
+def _blind_spots(
+    problem: Problem,
+    point: Point,
+    start: Point,
+    hessian: curvature.Dense | curvature.Krylov,
+    solution: curvature.Solution,
+    tol: Array,
+) -> tuple[Array, Array]:
+    """A move for each entry in which f is flat, and whether it is flat along the solution's weakest direction."""
+    x, eps, drop = point.x, problem.eps, start.value - point.value
+    back = jnp.where(x != start.x, start.x - x, jnp.where(x != 0, x, 1))
+    flat = hessian.bends * back * back + abs(point.grad * back) <= 64 * eps * (abs(point.value) + eps * drop)
+    weak = solution.weakest <= 256 * eps
+    if not problem.convex:
+        # Curvature far below its mean since the start may be on its way to 0, as at an inflection. How far below
+        # depends on how near a run comes, which is relative to x, and not to the way that it came.
+        now, mean, share = hessian.product(start.x - x), start.grad - point.grad, jnp.minimum(10 * tol, 1e-3)
+        flat |= hessian.bends * abs(back) + abs(now) < jnp.minimum(share * (1 + abs(x / back)), 0.5) * abs(mean)
+        size, way = (tree.inner(v, hessian.bends * v) for v in (x, start.x - x))
+        now, mean = (abs(tree.inner(solution.escape, v)) for v in (now, mean))
+        weak |= (solution.weakest < 0.1) & (now < jnp.minimum(3 * share * (1 + jnp.sqrt(size / way)), 0.1) * mean)
+    return jnp.where(flat, back, 0), weak
