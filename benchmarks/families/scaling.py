@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -18,6 +19,12 @@ def chain(x, c):
 
 def vector(n):
     return jnp.asarray(np.random.default_rng(0).normal(size=n), "float32")
+
+
+def gradients(n):
+    """No part of gdjax: how much slower this machine is once arrays leave its cache."""
+    c, gradient = vector(n), jax.jit(jax.grad(chain))
+    return lambda: gradient(gradient(c, c), c), c.nbytes
 
 
 def minimize(n, **options):
@@ -48,6 +55,7 @@ def regression(rows, offset=0.0, **options):
 
 
 JOBS = {
+    "two bare gradients": (gradients, 10**6),
     "minimize": (minimize, 10**6),
     "minimize in a box": (lambda n: minimize(n, constraint=sets.Box(0, 1)), 10**6),
     "descent in an l1 ball": (descent, 10**6),

@@ -107,7 +107,9 @@ class Polyhedral(BuiltIn):
             rows.append(jnp.concatenate([block, mirror], axis=1) if split else block)
             limits.append(limit)
             equal += [isinstance(member, Simplex) or getattr(member, "equal", False)] * len(block)
-        return Polytope(lower, upper, jnp.concatenate(rows), jnp.concatenate(limits), tuple(equal)), split
+        # XLA would take seconds to fold sums over long rows that it knows to be constant.
+        matrix = jax.lax.optimization_barrier(jnp.concatenate(rows))
+        return Polytope(lower, upper, matrix, jnp.concatenate(limits), tuple(equal)), split
 
 
 def is_polyhedral(member: Any, x: PyTree) -> bool:
