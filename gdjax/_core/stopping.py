@@ -92,7 +92,8 @@ def examine(
     escaped = probe.value < point.value - noise - jnp.where(saddle, 0, decrement)
     line = tree.where(escaped, Line.to(problem, point, probe.x, probe.value - point.value), step.line)
     dead = (hessian.bends == 0) & (point.grad == 0)
-    stranded = jnp.any(dead & (x != start.x)) & (not problem.traits.may_have_kinks)
+    # An entry that moved is stranded if f still rises on one side of it. Otherwise f has ceased to depend on it.
+    stranded = jnp.any(dead & (x != start.x)) & jnp.any(probe.rose[:2]) & (not problem.traits.may_have_kinks)
     plateau = (jnp.all(dead) | stranded) & ~probe.enclosed & problem.traits.may_underflow
     # On a boundary, the ways down from a saddle may all lead out of the set.
     sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down) & (not problem.convex))

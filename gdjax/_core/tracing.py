@@ -172,6 +172,7 @@ def _traits(program: Program, constants: int) -> Traits:
         positive = trails[0].positive and len(trails) == 1
         last = inputs[-1] if isinstance(inputs[-1], float | np.ndarray) and np.ndim(inputs[-1]) == 0 else np.nan
         harmless = positive and (name == "abs" or (name == "ge" and last == 0))
+        harmless |= name == "div" and not isinstance(inputs[1], _Trail)  # as in a mean
         own = frozenset() if harmless else _names(_with_nested(eqn))
         own |= {"sqrt"} if name == "pow" and 0 < last < 1 else set()
         positive = name == "exp" or (positive and name in ("reduce_sum", "broadcast_in_dim"))

@@ -213,6 +213,13 @@ def test_a_plateau_in_one_entry_is_not_convergence():
         assert (r.converged or start > 15) and (r.value < 1e-10 or not r.converged)
 
 
+def test_an_entry_that_ceases_to_matter_is_no_plateau():
+    """The data is negative, so the height goes to its bound, and then any rate fits as well as another."""
+    t = np.linspace(0, 2, 9)
+    r = gdjax.minimize(lambda p: jnp.mean((p[0] * jnp.exp(-p[1] * t) + 1) ** 2), [3, 1], constraint=sets.Box(0, 5))
+    assert r.converged and r.x[0] == 0 and r.x[1] != 1
+
+
 @pytest.mark.parametrize("spread", [0.0, 1.0], ids=["from the saddle at 0", "from anywhere"])
 @pytest.mark.slow
 def test_matrix_factorisation(dtype, spread):
