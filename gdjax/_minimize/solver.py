@@ -228,6 +228,8 @@ class Minimizer(Node):
 
         # Away from a minimum the Hessian may be indefinite, and then the method's own line is the better one.
         descends = (newton.line.slope <= 0) & tree.all_finite(newton.line) & jnp.any(newton.line.direction != 0)
+        # On a singular Hessian the search for a face can go astray. A line that just failed is not tried again.
+        descends &= problem.free | ~(state.on_newton & (state.status == _STUCK)) | close | found.faint
         on_newton = descends & ~(due & newton.solution.saddle & problem.free & ~found.escaped)
         leaps = problem.free & jnp.where(on_newton, ~close & ~found.escaped, state.step == 0)
         own_line = due & self.method.monotone & (state.step > 0)
