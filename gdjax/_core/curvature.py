@@ -14,8 +14,8 @@ from gdjax._core import cholesky, tree
 from gdjax._core.noise import noise
 from gdjax._core.problem import Point, Problem
 
-_MOST_ENTRIES = 2**22
-"""Columns of the Hessian are computed in groups, whose intermediate arrays have at most this many entries."""
+_ENTRIES = 2**20
+"""Columns of the Hessian are computed in groups, whose arrays have this many entries, or a quarter of the data's."""
 _PROBES = 3
 
 Linear = Callable[[Array], Array]
@@ -41,6 +41,8 @@ class Solution(NamedTuple):
     """If so, a unit vector along which it curves down. If not, one along which it curves little."""
     weakest: Array
     """About its least eigenvalue, where its diagonal is 1."""
+    shift: Array
+    """What was added to that diagonal for the solve."""
     products: Array
     inverse: Array | None = None
 
@@ -76,7 +78,8 @@ def measure(problem: Problem, point: Point, sizes: Array, effort: Array, dense: 
     # Where f is straight, take the curvature at which a step is as long as x.
     straight = jnp.where(point.grad == 0, 1 / sizes, abs(point.grad)) / sizes
     if dense:
-        return Dense(product, error, straight, max(1, _MOST_ENTRIES // (problem.traits.width * problem.lanes)))
+        room = max(_ENTRIES, min(problem.traits.products // 8, 64 * _ENTRIES))
+        return Dense(product, error, straight, max(1, room // (problem.traits.width * problem.lanes)))
     return Krylov(product, error, straight, effort, problem)
 
 
@@ -159,7 +162,7 @@ class Dense:
         escape, weakest = inverse[jnp.argmax(jnp.diagonal(inverse))], 1 / jnp.max(jnp.diagonal(inverse))
         escape = jax.lax.fori_loop(0, 8 * (shift > tolerated), lambda _, v: _unit(tree.matmul(inverse, v)), escape)
         saddle, inverse = shift > 8 * tolerated, balance[:, None] * inverse * balance
-        return Solution(x, tree.all_finite(x), saddle, _unit(balance * escape), weakest, jnp.int32(0), inverse)
+        return Solution(x, tree.all_finite(x), saddle, _unit(balance * escape), weakest, shift, jnp.int32(0), inverse)
 
 
 class _Gradients(NamedTuple):
@@ -265,11 +268,11 @@ class Krylov:
             escape = jnp.where(saddle, c.direction, jnp.where(checking & (found.weakest < weakest), found.escape, c.x))
             solved, weakest = jnp.where(checking, found.solved, enough(c)), jnp.minimum(weakest, found.weakest)
             suspect = (c.bend > 0) & (tree.inner(x, right) <= jnp.maximum(tol**2, 1e-3) * length**2)
-            found = Solution(x, solved, saddle, escape, weakest, found.products + c.products)
+            found = Solution(x, solved, saddle, escape, weakest, found.shift, found.products + c.products)
             return yes, suspect & ~checking & (not self.problem.convex), found
 
         yes, no = jnp.array(True), jnp.array(False)
-        nothing = Solution(right, no, no, right, jnp.ones_like(scale), jnp.int32(0))
+        nothing = Solution(right, no, no, right, jnp.ones_like(scale), jnp.full_like(scale, shift), jnp.int32(0))
         found = jax.lax.while_loop(lambda c: c[1], run, (no, yes, nothing))[2]
         return found._replace(escape=_unit(found.escape))
 

@@ -129,9 +129,8 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
         return ~model.done & ~model.first.saddle & (model.faces < curvature.faces) & tree.all_finite(model.move)
 
     zero, no = jnp.zeros_like(x), jnp.array(False)
-    model = _Model(
-        zero, unit * point.grad, jnp.int32(0), no, Solution(zero, no, no, zero, jnp.zeros_like(rounding), jnp.int32(0))
-    )
+    nothing = Solution(zero, no, no, zero, jnp.zeros_like(rounding), jnp.zeros_like(rounding), jnp.int32(0))
+    model = _Model(zero, unit * point.grad, jnp.int32(0), no, nothing)
     model = jax.lax.while_loop(unfinished, improve, model)
 
     target = backward(x + unit * (model.move - model.grad))

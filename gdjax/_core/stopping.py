@@ -66,18 +66,22 @@ def examine(
 
     # What f changes by if each entry of x changes by its own size. No minimiser at 0 is ever reached to a
     # relative accuracy, so the start lends a scale, far below any digit of its own.
-    size, origin = tree.inner(x, hessian.bends * x), tree.inner(start.x, hessian.bends * start.x)
+    size, origin, travel, left = (tree.inner(v, hessian.bends * v) for v in (x, start.x, x - start.x, step.error))
     exact = decrement <= 16 * eps**2 * (size + eps**2 * origin)
     within = step.error <= tol * (abs(x) + hessian.neighbours(x, tol)) + eps**2 * abs(start.x)
     close = jnp.all(within) & (exact | (decrement <= tol * drop + noise))
     # Rounding in the gradient, magnified by the condition number, leaves a decrement below both of these.
     floor = 64 * eps**2 * (size + origin + abs(point.value))
     faint = decrement <= floor + jnp.minimum(eps * (size + tree.abs_dot(point.grad, x)), noise + eps * drop)
-    sound = step.solution.solved & jnp.isfinite(decrement + size + origin)
+    # Where H is singular to rounding, a shift cuts the step short. If the run has gained by going a long way at such
+    # slight curvature, those directions are not flat, and the slope that the step leaves must be rounding error too.
+    slope = (step.solution.shift / hessian.error) ** 2 * (left - 64 * eps**2 * size)
+    unresolved = (1024 * eps * travel > drop) & (2 * slope > abs(point.value) + drop)
+    sound = step.solution.solved & ~unresolved & jnp.isfinite(decrement + size + origin)
 
     # The model is blind at a saddle, and where f hardly curves: look at values there.
     saddle, settled = step.solution.saddle, close | faint
-    moves, weak = _blind_spots(problem, point, start, hessian, step.solution, tol)
+    moves, weak = _blind_spots(problem, point, start, hessian, step.solution, size / travel, tol)
     reach = jnp.sqrt(size + origin + abs(point.value))
     axis = step.solution.escape * jnp.where(reach > 0, reach, 1)
     ways = probing.Ways(
@@ -86,6 +90,8 @@ def examine(
         way=jnp.where(saddle, axis, moves),
         along_way=jnp.where(saddle, settled | stuck, settled & jnp.any(moves != 0)),
         straight=hessian.bends == 0,
+        steps=step.steps,
+        clear=128 * (noise + decrement + 64 * eps**2 * size),
     )
     probe = probing.look(problem, point, ways, noise, saddle)
 
@@ -107,9 +113,13 @@ def _blind_spots(
     start: Point,
     hessian: curvature.Dense | curvature.Krylov,
     solution: curvature.Solution,
+    remoteness: Array,
     tol: Array,
 ) -> tuple[Array, Array]:
-    """A move for each entry in which f is flat, and whether it is flat along the solution's weakest direction."""
+    """A move for each entry in which f is flat, and whether it is flat along the solution's weakest direction.
+
+    `remoteness` is the squared length of x over that of the way from the start.
+    """
     x, eps, drop = point.x, problem.eps, start.value - point.value
     back = jnp.where(x != start.x, start.x - x, jnp.where(x != 0, x, 1))
     flat = hessian.bends * back * back + abs(point.grad * back) <= 64 * eps * (abs(point.value) + eps * drop)
@@ -119,7 +129,6 @@ def _blind_spots(
         # depends on how near a run comes, which is relative to x, and not to the way that it came.
         now, mean, share = hessian.product(start.x - x), start.grad - point.grad, jnp.minimum(10 * tol, 1e-3)
         flat |= hessian.bends * abs(back) + abs(now) < jnp.minimum(share * (1 + abs(x / back)), 0.5) * abs(mean)
-        size, way = (tree.inner(v, hessian.bends * v) for v in (x, start.x - x))
         now, mean = (abs(tree.inner(solution.escape, v)) for v in (now, mean))
-        weak |= (solution.weakest < 0.1) & (now < jnp.minimum(3 * share * (1 + jnp.sqrt(size / way)), 0.1) * mean)
+        weak |= (solution.weakest < 0.1) & (now < jnp.minimum(3 * share * (1 + jnp.sqrt(remoteness)), 0.1) * mean)
     return jnp.where(flat, back, 0), weak

@@ -206,6 +206,34 @@ def test_an_inflection_far_from_the_origin_is_passed(dtype):
     solved(gdjax.minimize(lambda x: jnp.sum((x - 100) ** 3 + (x - 100) ** 4 / 4), [101]), [97])
 
 
+@pytest.mark.parametrize("angle", [0.0, 0.7])
+def test_a_saddle_whose_way_down_is_curved_is_left(dtype, angle):
+    """Peano's function rises along every straight line through 0. On v = 1.5u² it is u⁶/10 − u⁴/4."""
+
+    def f(x, turn):
+        u, v = turn @ x
+        return (v - u**2) * (v - 2 * u**2) + u**6 / 10
+
+    turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+    r = gdjax.minimize(f, [0, 0], args=(turn,))
+    assert r.converged
+    assert r.value == pytest.approx(-25 / 108, rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::gdjax.ConvergenceWarning")
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("condition", [1e4, 1e5, 1e6])
+def test_least_squares_beyond_float32_is_solved_or_says_so(condition, seed):
+    rng = np.random.default_rng(seed)
+    left, right = (np.linalg.qr(rng.normal(size=shape))[0] for shape in ((500, 20), (20, 20)))
+    X = (left * np.geomspace(1, 1 / condition, 20) @ right).astype("float32")
+    y = (left @ rng.normal(size=20) + rng.normal(size=500) / 15).astype("float32")
+    r = gdjax.minimize(lambda w: jnp.sum((X @ w - y) ** 2), np.zeros(20, "float32"))
+    least = np.linalg.lstsq(X.astype(float), y.astype(float))[1][0]
+    assert r.converged or condition > 1e4
+    assert not r.converged or np.sum((X @ np.asarray(r.x, float) - y) ** 2) <= 1.001 * least
+
+
 @pytest.mark.filterwarnings("ignore::gdjax.ConvergenceWarning")
 def test_a_plateau_in_one_entry_is_not_convergence():
     for start in (5, 10, 15, 20, 40):
