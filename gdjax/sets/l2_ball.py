@@ -9,7 +9,7 @@ from jax import Array
 from gdjax._core import checks, tree
 from gdjax._core.node import static
 from gdjax._core.tree import PyTree
-from gdjax.sets import layout, numerics
+from gdjax.sets import layout, numerics, scaling
 from gdjax.sets.base import BuiltIn
 
 _MAX_NEWTON_STEPS = 300
@@ -47,7 +47,7 @@ class L2Ball(BuiltIn):
 
     def _nearest(self, x: PyTree, step: PyTree | None, center: PyTree | None) -> PyTree:
         offset = x if center is None else tree.sub(x, center)
-        radius, norm = jnp.asarray(self.radius, tree.real_dtype(x)), numerics.norm(offset)
+        radius, norm = jnp.asarray(self.radius, tree.real_dtype(x)), scaling.norm(offset)
         inside = (norm <= radius) & (radius > 0)
         size = jnp.where(inside, 1, radius)  # the branch that is not taken must have finite derivatives
         if step is None:

@@ -1,5 +1,6 @@
 """Sets given by linear equalities and inequalities."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,11 +10,9 @@ from jax import Array
 
 from gdjax._core import checks, tree
 from gdjax._core.tree import PyTree, matmul
-from gdjax.sets import layout, numerics
+from gdjax.sets import layout, numerics, scaling
 from gdjax.sets.base import BuiltIn
 from gdjax.sets.polyhedral import Polyhedral, Rows
-
-_SHORT = 4096  # up to this many entries, one more pass over x costs next to nothing
 
 
 class Linear(Rows, BuiltIn):
@@ -146,27 +145,25 @@ class Polyhedron(Linear):
 def _one_row(a: list[Any], b: Any, equal: bool, x: PyTree, step: PyTree | None) -> PyTree:
     """The closed form: x − (a·x − b)·step·a / (a·step·a), unless x satisfies the inequality."""
     leaves, structure = jax.tree.flatten(x)
-    roots = move = a = tree.cast_like(a, leaves)
-    if step is not None:
-        weights = jax.tree.leaves(numerics.centred(step))
-        roots = [v * jnp.sqrt(s) for v, s in zip(a, weights, strict=True)]
-        move = [v * s for v, s in zip(a, weights, strict=True)]
-    length = numerics.norm(roots)
-    unit, b = 1 / jnp.where(length > 0, length, 1), jnp.asarray(b, length.dtype)
-    # A row of zeros holds everywhere or nowhere.
-    unit = jnp.where((length > 0) | (b == 0 if equal else b >= 0), unit, jnp.nan)
+    weights = None if step is None else jax.tree.leaves(numerics.centred(step))
+    a, b = tree.cast_like(a, leaves), jnp.asarray(b, tree.real_dtype(x))
 
-    def approach(_: Any, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-        leaves, outside = carry
-        excess = numerics.dot(a, leaves) - b
-        outside |= ~(excess <= 0)
-        return tree.add_scaled(leaves, -jnp.where(outside, excess, 0) * unit, tree.scale(unit, move)), outside
+    def approach(b: Array, weights: Any, scale: Array, row: list[Array], carry: PyTree) -> tuple[Array, PyTree]:
+        (leaves, outside), move = carry, row if weights is None else jax.tree.map(jnp.multiply, row, weights)
+        squares, excess = scaling.dot(row, move), scaling.dot(row, leaves) - scale * b
+        usable = scaling.is_moderate(squares)
+        outside |= usable & ~(excess <= 0)
+        # A row that is 0 at every scale holds everywhere or nowhere.
+        empty = ~usable & scaling.is_last(scale) & ~((squares == 0) & (b == 0 if equal else b >= 0))
+        share = jnp.where(usable & outside, excess, 0) / jnp.where(usable, squares, jnp.where(empty, 0, 1))
+        return squares, (tree.add_scaled(leaves, -share, move), outside)
 
     # A point from far away lands only as near as its own rounding, which further passes repair.
-    passes = 4 if step is not None else 2 if tree.size(x) <= _SHORT else 1
-    # With steps the passes stay a loop, which stores the point. Unrolled, XLA may compute it twice, rounded two ways.
-    leaves, _ = jax.lax.fori_loop(0, passes, approach, (leaves, jnp.array(equal)), unroll=step is None)
-    return jax.tree.unflatten(structure, leaves)
+    passes = 4 if step is not None else 2 if scaling.is_short(x) else 1
+    fixed, start = jax.lax.stop_gradient(((b, weights), (leaves, jnp.array(equal))))
+    scale, _, (nearest, outside) = scaling.until_moderate(a, partial(approach, *fixed), start, passes)
+    formula = approach(b, weights, scale, tree.scale(scale, a), (leaves, outside))[1][0]
+    return jax.tree.unflatten(structure, numerics.with_derivative(nearest, formula))
 
 
 def _blocks(name: str, a: PyTree, b_name: str, b: Any, x: PyTree) -> tuple[list[Any], Any]:

@@ -56,31 +56,6 @@ def most(x: PyTree) -> Array:
     return functools.reduce(jnp.maximum, [jnp.max(leaf, initial=-jnp.inf) for leaf in jax.tree.leaves(x)])
 
 
-def dot(x: PyTree, y: PyTree) -> Array:
-    """`tree.dot` on Auto axes, in one kernel for each long real vector."""
-
-    def of_leaves(u: Array, v: Array) -> Array:
-        return tree.inner(u, v) if u.ndim == 1 and u.dtype.kind == v.dtype.kind == "f" else tree.dot(u, v)
-
-    return tree.total(jax.tree.map(of_leaves, tree.widen(x), tree.widen(y)))
-
-
-def norm(x: PyTree) -> Array:
-    """`tree.norm`, in one pass over x unless its squares leave the range of the dtype."""
-    fixed = jax.lax.stop_gradient(tree.widen(x))
-    squares = dot(fixed, fixed)
-    limits = jnp.finfo(squares.dtype)
-
-    def rescaled() -> Array:
-        far = jnp.asarray(2.0 ** (limits.maxexp * 5 // 8), squares.dtype)
-        factor = jnp.where(squares < 1, far, 1 / far)
-        scaled = jax.lax.optimization_barrier(tree.scale(factor, fixed))  # or XLA may square a constant x first
-        return jnp.sqrt(dot(scaled, scaled)) / factor
-
-    in_range = (squares > limits.tiny**0.5) & (squares < jnp.inf)
-    return with_derivative(jax.lax.cond(in_range, lambda: jnp.sqrt(squares), rescaled), tree.norm(x))
-
-
 def quotient(a: Array, b: Array) -> Array:
     """a/b, whose derivative does not square b."""
     unit = jax.lax.stop_gradient(b)
