@@ -82,16 +82,15 @@ def hypergradient(table, name, problem):
 
         return functools.partial(jax.jit(jax.grad(loss)), np.log(1e-3), train, held)
 
-    def jaxopt_lbfgs(x0, data, tol):
-        # The solver is built anew inside the derivative, where a traced tolerance cannot be captured.
-        solve = functools.partial(jaxopt.linear_solve.solve_cg, tol=1e-8)
-        return jaxopt.LBFGS(f, tol=tol, maxiter=peers.MAX_STEPS, implicit_diff_solve=solve).run(x0, *data)
-
     @functools.cache
-    def jaxopt_at(tol):
-        return differentiated(lambda x0, data, _: jaxopt_lbfgs(x0, data, tol))
+    def jaxopt_at(tol, linear_tol):
+        # The solver is built anew inside the derivative, where a traced tolerance cannot be captured.
+        solve = functools.partial(jaxopt.linear_solve.solve_cg, tol=linear_tol)
+        solver = jaxopt.LBFGS(f, tol=tol, maxiter=peers.MAX_STEPS, implicit_diff_solve=solve)
+        return differentiated(lambda x0, data, _: solver.run(x0, *data))
 
-    calls = {"gdjax": differentiated(peers.ours(f)), "jaxopt": lambda tol: jaxopt_at(tol)(tol)}
+    calls = {"gdjax": differentiated(peers.ours(f))}
+    calls |= {f"jaxopt, CG to {k} tol": lambda tol, k=k: jaxopt_at(tol, k * tol)(tol) for k in (1, 100)}
     kinds = {"optimistix BFGS": optimistix.BFGS, "optimistix LBFGS": optimistix.LBFGS}
     calls |= {key: differentiated(peers.from_optimistix(kind, f)) for key, kind in kinds.items()}
 

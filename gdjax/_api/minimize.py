@@ -142,7 +142,7 @@ def run(
     if not tracing.is_tracing():
         return in_turn(inputs, 1, None)
     result = lanes.in_groups(in_turn, jax.lax.stop_gradient(inputs), max(problem.traits.width, tree.size(x)))
-    return differentiable(problem, result, x)
+    return differentiable(problem, result, x, tol)
 
 
 def default_tol(problem: Problem) -> float:
@@ -181,10 +181,10 @@ def _join(first: History, second: History) -> History:
     return jax.tree.map(lambda column: column[order], both)
 
 
-def differentiable(problem: Problem, result: Result, like: PyTree) -> Result:
+def differentiable(problem: Problem, result: Result, like: PyTree, tol: Any = 0.0) -> Result:
     layout = flat.Layout.of(like)
     flattened, x = flat.flatten(problem, layout), layout.ravel(tree.cast_like(result.x, like))
-    outputs = implicit.minimiser(flattened, x), implicit.least_value(flattened, x, result.value)
+    outputs = implicit.minimiser(flattened, x, tol), implicit.least_value(flattened, x, tol, result.value)
     x, value = implicit.only_if(result.converged, outputs, problem)
     return result.replace(x=problem.narrow(layout.unravel(x)), value=value)
 
