@@ -31,7 +31,7 @@ class Ways(NamedTuple):
     steps: Array
     """A step size for each entry."""
     clear: Array
-    """A rise that is far more than rounding or the model explain."""
+    """A rise that is far more than rounding, the model or `tol` allow."""
 
 
 class Probe(NamedTuple):
@@ -97,7 +97,7 @@ def look(problem: Problem, point: Point, ways: Ways, noise: Array, saddle: Array
         # Polyak's step, doubled: on a parabola it ends near the bottom, if that is about as low as the point.
         downhill = jnp.where(way == 0, ways.steps * (new.grad - point.grad), 0)
         share = 2 * tree.ratio(rise, tree.inner(downhill, new.grad - point.grad))
-        lowest = jnp.isfinite(value) & (value < seen.value)
+        lowest = jnp.isfinite(value) & (value < seen.value - valley * ways.clear / 64)
         return Probe(
             x=jnp.where(lowest, new.x, seen.x),
             value=jnp.where(lowest, value, seen.value),

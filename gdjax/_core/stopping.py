@@ -91,7 +91,7 @@ def examine(
         along_way=jnp.where(saddle, settled | stuck, settled & jnp.any(moves != 0)),
         straight=hessian.bends == 0,
         steps=step.steps,
-        clear=128 * (noise + decrement + 64 * eps**2 * size),
+        clear=128 * (noise + decrement + tol**2 * drop + 64 * eps**2 * size),
     )
     probe = probing.look(problem, point, ways, noise, saddle)
 

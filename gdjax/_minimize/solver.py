@@ -210,8 +210,7 @@ class Minimizer(Node):
         effort = jnp.where(due, state.evals // 2, 100 + state.evals + last.products)
         effort = jnp.minimum(effort, 10 * point.x.size)
         found = stopping.examine(problem, point, state.start, noise, self.tol, effort, ~due, self.strategy.dense)
-        # A start may sit on a sharp bend that one real step would leave behind.
-        newton, close = found.newton, found.close & (state.evals > 1)
+        newton = found.newton
 
         kinked = problem.traits.may_have_kinks & ~state.trusted
         gain = last.value - point.value
@@ -219,6 +218,9 @@ class Minimizer(Node):
         progress = ((gain > noise) & ~crawling) | ((newton.decrement < last.decrement / 4) & ~newton.solution.saddle)
         idle = jnp.where(progress, 0, last.idle + jnp.where(due & ~crawling & ~found.faint, 1, 4))
         drift = last.drift.update(point, state.start)
+        # A start may sit on a sharp bend that one real step would leave behind. In a valley too flat for the dtype,
+        # luck may shorten a step.
+        close = found.close & (state.evals > 1) & ~(drift.endless & (newton.solution.weakest < 32 * problem.eps))
         spent = state.evals + last.products > self.strategy.budget
         endings = [
             (close & jnp.all(newton.line.direction == 0), Status.CONVERGED),
