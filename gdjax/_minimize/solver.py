@@ -222,9 +222,11 @@ class Minimizer(Node):
         # luck may shorten a step.
         close = found.close & (state.evals > 1) & ~(drift.endless & (newton.solution.weakest < 32 * problem.eps))
         spent = state.evals + last.products > self.strategy.budget
+        # A decrement that grows may be the way out of a saddle. If nothing ever comes of it, it was rounding.
+        steady = (newton.decrement <= 16 * last.decrement) | (idle >= _PATIENCE)
         endings = [
             (close & jnp.all(newton.line.direction == 0), Status.CONVERGED),
-            (found.faint & ~progress & ~drift.endless & (newton.decrement <= 16 * last.decrement), Status.CONVERGED),
+            (found.faint & ~progress & ~drift.endless & steady, Status.CONVERGED),
             (found.plateau | (idle >= _PATIENCE) | (spent & ~close), Status.STALLED),
         ]
 

@@ -274,6 +274,15 @@ def test_a_valley_that_falls_for_ever_is_not_convergence(dtype):
     assert r.x[0] < -20 and not r.converged
 
 
+@pytest.mark.filterwarnings("ignore::gdjax.ConvergenceWarning")
+def test_power_laws_that_run_off_towards_a_logarithm_are_not_convergence():
+    t, rng = np.linspace(0.1, 10, 40), np.random.default_rng(0)
+    for _ in range(12):
+        y = 3 * t**1.5 + 20 + rng.normal(size=40) / 2
+        r = gdjax.minimize(lambda p, y: jnp.sum((p[0] * t ** p[1] + p[2] - y) ** 2), [-30, -0.3, 80], args=(y,))
+        assert r.x[1] < 0 and not r.converged  # The fit improves for ever as the power rises to 0.
+
+
 def test_a_saddle_on_the_boundary_is_left_and_a_corner_is_kept():
     solved(gdjax.minimize(lambda x: -jnp.sum(x**2), [0.0], constraint=sets.Box(0, 1)), [1])
     solved(gdjax.minimize(lambda x: x[0] * x[1], [0, 0], constraint=sets.NonNegative()), [0, 0])

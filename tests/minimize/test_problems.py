@@ -152,13 +152,11 @@ def test_kinked_objectives_come_within_a_thousandth(loss, term, n, method):
     assert r.value == pytest.approx(least, rel=1e-5 if r.converged else 1e-3)
 
 
-@pytest.mark.filterwarnings("ignore::gdjax.ConvergenceWarning")
 @pytest.mark.slow
 def test_a_lasso_on_dependent_one_hot_columns(x64):
     def f(w, X, y):
         return jnp.mean(jnp.logaddexp(0, -y * (X @ w)))
 
-    confirmed = 0
     for seed in range(30):
         rng = np.random.default_rng(seed)
         X = np.hstack([np.eye(5)[rng.choice(5, 400, p=[0.5, 0.3, 0.1, 0.07, 0.03])] for _ in range(8)])
@@ -167,5 +165,4 @@ def test_a_lasso_on_dependent_one_hot_columns(x64):
         w = np.asarray(r.x)
         grad = -X.T @ (y / (1 + np.exp(y * (X @ w)))) / 400
         assert np.all(abs(grad + 1e-3 * np.sign(w)) <= 1e-3 * (w == 0) + 1e-7), seed
-        confirmed += bool(r.converged)
-    assert confirmed >= 27  # A minimum that is not isolated cannot always be confirmed.
+        assert r.converged, seed
