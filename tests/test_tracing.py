@@ -103,6 +103,15 @@ def test_custom_derivatives_are_told_apart():
     assert [one_step(with_slope(slope, 1.0), 1.0) for slope in (1.0, 2.0)] == [0.5, 0]
 
 
+def test_a_rule_of_the_callers_is_told_apart_from_that_of_jax():
+    def softplus(x):
+        return jnp.logaddexp(x, 0.0)
+
+    straight = jax.custom_jvp(softplus)
+    straight.defjvps(lambda dx, y, x: dx)
+    assert [one_step(f, 0.0) for f in (softplus, straight)] == [-0.25, -0.5]
+
+
 def test_second_order_rules_are_told_apart():
     slopes = [jax.grad(lambda x0, c=c: one_step(with_slope(1.0, c), x0))(1.0) for c in (1.0, 4.0)]
     assert slopes == [0.5, -1]

@@ -116,14 +116,17 @@ def path(table, name, problem, largest):
 
     def theirs(radius, data, tol):
         projection = jaxopt.projection.projection_l1_ball
+        radius = jnp.where(radius > 0, radius, radii[1])  # Its projection is NaN at 0, which is not held against it.
         return peers.from_jaxopt(jaxopt.ProjectedGradient, f, radius, projection=projection)(x0, data, tol)[0]
 
     calls = {"gdjax": over_radii(ours), "jaxopt": over_radii(theirs)}
     values = jax.jit(jax.vmap(lambda x: f(x, *data)))
-    least = np.fmin(values(calls["gdjax"](0.0)), values(calls["jaxopt"](1e-8)))
+    # The tangent plane at any point bounds the least value from below, whoever found the point.
+    near = calls["gdjax"](0.0)
+    slopes = jax.vmap(jax.grad(lambda x: f(x, *data)))(near)
+    least = values(near) - jnp.sum(slopes * near, 1) - radii * abs(slopes).max(1)
 
     def accurate(x):
-        # jaxopt's projection is NaN at radius 0, which is not held against it.
         close = (values(x) - least <= 1e-8 * (f(x0, *data) - least)) & (abs(x).sum(1) <= radii * (1 + 1e-12))
         return bool(np.all(close[1:]))
 

@@ -1,13 +1,12 @@
 """From the arguments that `gradient_descent` and `minimize` share, to a checked `Problem`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gdjax._core import checks, sharding, tracing, tree
+from gdjax._core import checks, programs, sharding, tracing, tree
 from gdjax._core.problem import Function, Objective, Problem
 from gdjax._core.prox import Free
 from gdjax._core.tree import PyTree
@@ -67,17 +66,18 @@ def record_interval(history: bool | int) -> int:
 
 
 def _differentiate(f: Callable[..., Any], inputs: tuple[Any, ...], args: tuple[Any, ...], order: int) -> tracing.Lifted:
-    lift = functools.partial(tracing.lift, jax.value_and_grad(f, has_aux=True), *inputs, args=args, order=order)
-    try:
-        return lift()
-    except Exception as error:
-        failure = error
-    # JAX differentiates on Explicit axes only inside their mesh, and only tracing shows the arrays that f captured.
-    mesh = tracing.lift(f, *inputs, args=args).program.mesh
-    if mesh is None:
-        raise failure
-    with sharding.inside(mesh):
-        return lift()
+    value = tracing.lift(f, *inputs, args=args)
+    if value.program.mesh is None and value.program.shows_its_derivatives:
+        # Differentiating takes several times as long as tracing, and this way an equal f does not repeat it.
+        return tracing.lift(_value_and_grad, *inputs, args=(value,), order=order)
+    with sharding.inside(value.program.mesh):  # JAX differentiates on Explicit axes only inside their mesh.
+        return tracing.lift(jax.value_and_grad(f, has_aux=True), *inputs, args=args, order=order)
+
+
+@programs.jit
+def _value_and_grad(*arguments: Any) -> PyTree:
+    *inputs, f = arguments
+    return jax.value_and_grad(f, has_aux=True)(*inputs)
 
 
 def _with_aux(f: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[jax.Array, PyTree]]:

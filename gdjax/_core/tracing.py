@@ -48,6 +48,11 @@ class Program:
         """The names of the operations that it applies to floating-point numbers."""
         return _names(_equations(self.jaxpr))
 
+    @property
+    def shows_its_derivatives(self) -> bool:
+        """Whether equal programs have equal derivatives. A rule of the caller's may read anything."""
+        return all(_is_stock(eqn) for eqn in _equations(self.jaxpr) if eqn.primitive.name in _CUSTOM_RULES)
+
     def traits(self, constants: int) -> Traits:
         """Of the function of all but the first few inputs."""
         return _traits(self, constants)
@@ -218,8 +223,26 @@ def _structure(jaxpr: core.Jaxpr, order: int) -> Hashable:
     return known[order]
 
 
+def _source(eqn: core.JaxprEqn) -> str | None:
+    """Where the derivative rule of a function is written."""
+    return eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info if "jvp_jaxpr_fun" in eqn.params else None
+
+
+@functools.cache
+def _stock_rules() -> frozenset[str | None]:
+    """JAX's own, in the functions that losses are mostly made of. They depend on nothing but their arguments."""
+    losses = jax.make_jaxpr(lambda x: [jnp.logaddexp(x, x), jax.nn.logsumexp(x), jax.nn.log_softmax(x)])
+    return frozenset(map(_source, _equations(losses(np.zeros(2, "float32")).jaxpr))) - {None}
+
+
+def _is_stock(eqn: core.JaxprEqn) -> bool:
+    return _source(eqn) in _stock_rules()
+
+
 def _rule(eqn: core.JaxprEqn, order: int) -> Hashable:
     """A custom derivative is a Python function, known only by tracing it."""
+    if _is_stock(eqn):
+        return _source(eqn)
     fixed = eqn.params["num_consts"]
 
     def pull_back(*inputs: Any) -> Any:
