@@ -185,10 +185,14 @@ class Krylov:
             """Scale rows to equal norms, which random products estimate (Bradley and Murray, 2011)."""
             unit, _, _, done = carry
 
-            def probe(i: Array, total: Array) -> Array:
-                return total + abs(unit * product(unit * noise(unit.size, unit.dtype, done + i)))
+            def draw(i: Array | int) -> Array:
+                return unit * noise(unit.size, unit.dtype, done + i)
 
-            rows = jax.lax.fori_loop(0, probes, probe, jnp.zeros_like(unit)) / probes
+            def probe(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                # Drawn a pass ahead, the vector is not hashed anew for each use that f makes of an entry.
+                return carry[0] + abs(unit * product(carry[1])), draw(i + 1)
+
+            rows = jax.lax.fori_loop(0, probes, probe, (jnp.zeros_like(unit), draw(0)))[0] / probes
             logs = jnp.log(jnp.where(rows > 0, rows, 1))
             level = jnp.sum(logs) / jnp.maximum(jnp.sum(rows > 0), 1)
             # What chance could explain is left alone, since a noisy scale spoils a good one.

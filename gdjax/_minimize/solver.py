@@ -267,7 +267,9 @@ class Minimizer(Node):
 
 
 def _sizes(s: Array, x: Array, terms: Array) -> tuple[Array, Array, Array]:
-    """max|s|, max|x| and Σ|terms|, in one pass."""
+    """max|s|, max|x| and Σ|terms|, in one pass unless they are so long that vector instructions matter more."""
+    if x.size > 2**14:
+        return tree.max_abs(s), tree.max_abs(x), jnp.sum(abs(terms))
     zero = jnp.zeros((), x.dtype)
 
     def combine(a: Any, b: Any) -> tuple[Array, Array, Array]:
