@@ -68,52 +68,57 @@ def look(problem: Problem, point: Point, ways: Ways, noise: Array, saddle: Array
     A round ends at the scale where f is level or a parabola, since smaller ones have nothing more to show.
     Where f rose as a higher power, the line may have left a curved valley. The last round descends from it.
     """
-    way, after_axis = ways.way, jnp.where(ways.along_way, _PLAIN, _VALLEY)
 
     def evaluate(seen: Probe) -> Probe:
-        i = seen.position
-        kind, side, place = i // _ROUND, i % 2, i % _ROUND
-        valley = kind == _VALLEY
-        at = jnp.where(valley, seen.wall // 2 * 2 + place // _DESCENT, i)
-        t = (1 - 2 * (at % 2)) * jnp.exp2(-2 * (at % _ROUND // 2).astype(way.dtype))
-        weights = jnp.where(kind == _GUIDED, seen.guide.astype(way.dtype), random(way.size, way.dtype, i // 2))
-        along = jnp.where(at // _ROUND == _AXIS, ways.axis, way * jnp.where(at // _ROUND == _PLAIN, 1, weights))
-        x = jnp.where(valley & (place % _DESCENT > 0), seen.lower, point.x + t * along)
-        new = problem.evaluate(problem.term.project(x))
-        value, move = problem.total(new), new.x - point.x
-        rise, bend = value - point.value, tree.inner(move, new.grad - point.grad)
-        falls = ways.straight & (move * (new.grad - point.grad) < 0) & (kind == _PLAIN)
-        guide = jnp.where(falls, jnp.sign(t).astype("int8"), seen.guide)
-
+        (kind, place), side = jnp.divmod(seen.position, _ROUND), seen.position % 2
+        new = problem.evaluate(problem.term.project(_trial(point.x, ways, seen)))
+        value, move, change = problem.total(new), new.x - point.x, new.grad - point.grad
+        rise, bend = value - point.value, tree.inner(move, change)
         foreseen = tree.inner(move, point.grad) + bend / 2 + problem.term.value(new.x) - problem.term.value(point.x)
-        parabolic = (seen.parabolic | (side == 0)) & (bend > 0) & (abs(rise - foreseen) <= bend / 8 + noise) & ~saddle
-        level = (seen.level | (side == 0)) & (abs(rise) + abs(bend) / 8 <= noise)
-        higher = (kind <= _PLAIN) & (place < _ROUND // 2) & (rise > ways.clear) & (rise < 0.4 * bend) & ~saddle
-        wall = jnp.where(higher, i, seen.wall)
-        following = jnp.where(jnp.any(guide != 0) & (kind == _PLAIN), _GUIDED, jnp.where(parabolic, _VALLEY, _RANDOM))
-        following = jnp.where(kind == _AXIS, after_axis, jnp.maximum(following, kind + 1))
-        following += (following == _VALLEY) & ((wall < 0) | (seen.value < point.value - ways.clear) | problem.convex)
-        over = jnp.where(valley, place == 2 * _DESCENT - 1, (side == 1) & (parabolic | level | (place == _ROUND - 1)))
+        parabolic = (bend > 0) & (abs(rise - foreseen) <= bend / 8 + noise) & ~saddle
+        lowest = jnp.isfinite(value) & (value < seen.value - (kind == _VALLEY) * ways.clear / 64)
+        falls = ways.straight & (move * change < 0) & (kind == _PLAIN)
+        rose = (kind != _AXIS) & (kind != _VALLEY) & ~(rise <= noise)
+        wall = (kind <= _PLAIN) & (place < _ROUND // 2) & (rise > ways.clear) & (rise < 0.4 * bend) & ~saddle
         # Polyak's step, doubled: on a parabola it ends near the bottom, if that is about as low as the point.
-        downhill = jnp.where(way == 0, ways.steps * (new.grad - point.grad), 0)
-        share = 2 * tree.ratio(rise, tree.inner(downhill, new.grad - point.grad))
-        lowest = jnp.isfinite(value) & (value < seen.value - valley * ways.clear / 64)
-        return Probe(
+        uphill = jnp.where(ways.way == 0, ways.steps * change, 0)
+        share = jnp.maximum(2 * tree.ratio(rise, tree.inner(uphill, change)), 0)
+        seen = seen._replace(
             x=jnp.where(lowest, new.x, seen.x),
             value=jnp.where(lowest, value, seen.value),
-            rose=seen.rose
-            | ((jnp.arange(3) == jnp.where(kind == _PLAIN, side, 2)) & (kind != _AXIS) & ~valley & ~(rise <= noise)),
-            curves_down=seen.curves_down | ((i // 2 == _PLAIN * _ROUND // 2) & (rise <= noise) & (bend < 0)),
+            rose=seen.rose | (rose & (jnp.arange(3) == jnp.where(kind == _PLAIN, side, 2))),
+            curves_down=seen.curves_down | ((kind == _PLAIN) & (place < 2) & (rise <= noise) & (bend < 0)),
             evals=seen.evals + 1,
-            position=jnp.where(over, following * _ROUND, i + 1).astype("int32"),
-            guide=guide,
-            parabolic=parabolic,
-            level=level,
-            wall=wall,
-            lower=new.x - jnp.maximum(share, 0) * downhill,
+            guide=jnp.where(falls, (1 - 2 * side).astype("int8"), seen.guide),
+            parabolic=(seen.parabolic | (side == 0)) & parabolic,
+            level=(seen.level | (side == 0)) & (abs(rise) + abs(bend) / 8 <= noise),
+            wall=jnp.where(wall & (not problem.convex), seen.position, seen.wall),
+            lower=new.x - share * uphill,
         )
+        return seen._replace(position=_following(ways, seen, seen.value < point.value - ways.clear))
 
-    no, zero, guide = jnp.array(False), jnp.int32(0), jnp.zeros_like(way, "int8")
+    no, zero, guide = jnp.array(False), jnp.int32(0), jnp.zeros_like(point.x, "int8")
     first = zero + _ROUND * jnp.where(ways.along_axis, _AXIS, jnp.where(ways.along_way, _PLAIN, _DONE))
     start = Probe(point.x, point.value, jnp.zeros(3, bool), no, zero, first, guide, no, no, zero - 1, point.x)
     return jax.lax.while_loop(lambda seen: seen.position < _DONE * _ROUND, evaluate, start)
+
+
+def _trial(x: Array, ways: Ways, seen: Probe) -> Array:
+    """The point at the present position. The last round returns to the wall, on each side, and descends."""
+    valley, place = seen.position // _ROUND == _VALLEY, seen.position % _ROUND
+    at = jnp.where(valley, seen.wall // 2 * 2 + place // _DESCENT, seen.position)
+    kind, t = at // _ROUND, (1 - 2 * (at % 2)) * jnp.exp2(-2 * (at % _ROUND // 2).astype(x.dtype))
+    weights = jnp.where(kind == _GUIDED, seen.guide.astype(x.dtype), random(x.size, x.dtype, at // 2))
+    along = jnp.where(kind == _AXIS, ways.axis, ways.way * jnp.where(kind == _PLAIN, 1, weights))
+    return jnp.where(valley & (place % _DESCENT > 0), seen.lower, x + t * along)
+
+
+def _following(ways: Ways, seen: Probe, escaped: Array) -> Array:
+    """The next position: in this round, or at the start of the next that has something to show."""
+    kind, place = jnp.divmod(seen.position, _ROUND)
+    settled = (place % 2 == 1) & (seen.parabolic | seen.level | (place == _ROUND - 1))
+    over = jnp.where(kind == _VALLEY, place == 2 * _DESCENT - 1, settled)
+    later = jnp.where(jnp.any(seen.guide != 0) & (kind == _PLAIN), _GUIDED, jnp.where(seen.parabolic, _VALLEY, _RANDOM))
+    later = jnp.where(kind == _AXIS, jnp.where(ways.along_way, _PLAIN, _VALLEY), jnp.maximum(later, kind + 1))
+    later += (later == _VALLEY) & ((seen.wall < 0) | escaped)
+    return jnp.where(over, later * _ROUND, seen.position + 1).astype("int32")
