@@ -208,9 +208,8 @@ class Krylov:
 
     def norm(self, unit: Array) -> Array:
         """About the largest eigenvalue, in coordinates with these units, by a few power steps."""
-        v = jax.lax.fori_loop(
-            0, 2, lambda _, v: unit * self.product(unit * _unit(v)), 1 + noise(unit.size, unit.dtype, 0)
-        )
+        start = 1 + noise(unit.size, unit.dtype, self.products)  # With a fixed seed, XLA would keep it for good.
+        v = jax.lax.fori_loop(0, 2, lambda _, v: unit * self.product(unit * _unit(v)), start)
         return 1.5 * tree.norm(v)
 
     def neighbours(self, x: Array, tol: Array) -> Array:

@@ -138,7 +138,7 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
     bend = tree.inner(model.move, model.grad - unit * point.grad)
     penalties = term.value(target), term.value(x)
     slope = tree.inner(point.grad, direction) + penalties[0] - penalties[1]
-    noise = 4 * problem.eps * (tree.abs_dot(point.grad, abs(x) + abs(target)) + penalties[0] + penalties[1])
+    noise = 4 * problem.eps * (jnp.sum(abs(point.grad * x) + abs(point.grad * target)) + penalties[0] + penalties[1])
     # At the model's minimiser the slope is at most −dᵀHd, which is known when the slope is lost in rounding.
     slope = jnp.where(abs(slope) <= noise, -abs(bend), slope)
     # On a curved boundary, a concave f climbs along the chord before it falls. What counts is the end.

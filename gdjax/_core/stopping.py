@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -61,7 +62,7 @@ def examine(
     hessian = curvature.measure(problem, point, sizes, effort, dense)
     step = newton.step(problem, point, hessian, sizes, tol)
     # If the points did not seem to depend on the solve, XLA would do the work below first, and hold its memory.
-    point, start = (p._replace(x=jnp.where(step.solution.products < 0, 0, p.x)) for p in (point, start))
+    point, start = jax.tree.map(lambda leaf: jnp.where(step.solution.products < 0, 0, leaf), (point, start))
     x, decrement, drop = point.x, step.decrement, start.value - point.value
 
     # What f changes by if each entry of x changes by its own size. No minimiser at 0 is ever reached to a

@@ -169,9 +169,10 @@ def test_bad_arguments_are_refused(options, error, words):
         gdjax.minimize(options.pop("f"), options.pop("x0"), **options)
 
 
-def test_memory_at_ten_million_entries():
+@pytest.mark.parametrize("box", [None, sets.Box(0, 1)], ids=["free", "box"])
+def test_memory_at_ten_million_entries(box):
     def run(x):
-        return gdjax.minimize(lambda x: jnp.sum(jnp.cosh(x - 1)) + jnp.sum(jnp.diff(x) ** 2), x)
+        return gdjax.minimize(lambda x: jnp.sum(jnp.cosh(x - 1)) + jnp.sum(jnp.diff(x) ** 2), x, constraint=box)
 
     memory = jax.jit(run).lower(jax.ShapeDtypeStruct((10**7,), "float32")).compile().memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes + memory.argument_size_in_bytes <= 40 * 4e7
