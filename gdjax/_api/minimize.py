@@ -32,7 +32,7 @@ _ADVICE = {
     "minimum of an f with kinks. Otherwise check that f has a minimum and a correct gradient, or use float64.",
     Status.DIVERGED: "f decreases without bound. Check its sign, or add a constraint or a penalty.",
 }
-_init, _report = programs.jit(Stage.init), programs.jit(Stage.report)
+_init, _report, _promote = programs.jit(Stage.init), programs.jit(Stage.report), jax.jit(tree.promote)
 
 
 def minimize(
@@ -78,7 +78,7 @@ def minimize(
     (True, [1.0, 2.0])
     """
     x0 = checks.point("x0", x0)
-    x = flat.promote(x0)
+    x = _promote(x0)
     problem = pose.pose(
         f,
         x0,
@@ -142,7 +142,7 @@ def run(
     if not tracing.is_tracing():
         return in_turn(inputs, 1, None)
     result = lanes.in_groups(in_turn, jax.lax.stop_gradient(inputs), max(problem.traits.width, tree.size(x)))
-    return differentiable(problem, result, x, tol)
+    return differentiable(problem, result, x)
 
 
 def default_tol(problem: Problem) -> float:
@@ -181,10 +181,10 @@ def _join(first: History, second: History) -> History:
     return jax.tree.map(lambda column: column[order], both)
 
 
-def differentiable(problem: Problem, result: Result, like: PyTree, tol: Any = 0.0) -> Result:
+def differentiable(problem: Problem, result: Result, like: PyTree) -> Result:
     layout = flat.Layout.of(like)
     flattened, x = flat.flatten(problem, layout), layout.ravel(tree.cast_like(result.x, like))
-    outputs = implicit.minimiser(flattened, x, tol), implicit.least_value(flattened, x, tol, result.value)
+    outputs = implicit.minimiser(flattened, x), implicit.least_value(flattened, x, result.value)
     x, value = implicit.only_if(result.converged, outputs, problem)
     return result.replace(x=problem.narrow(layout.unravel(x)), value=value)
 

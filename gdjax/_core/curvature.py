@@ -24,8 +24,10 @@ Linear = Callable[[Array], Array]
 class Aim(NamedTuple):
     """How well an iterative solve must be done, for a step that will be compared with tol·length."""
 
-    length: Array | float
-    tol: Array | float
+    length: Array | float = 0.0
+    tol: Array | float = 1.0
+    softness: Array | float = 1.0
+    """The least curvature to allow for."""
     reduction: Array | float = 0.03
     """Of the residual, at the least."""
 
@@ -218,7 +220,7 @@ class Krylov:
 
     def solve(self, unit: Array, face: Linear | None, right: Array, aim: Aim) -> Solution:
         """By conjugate gradients: roughly if the answer is long beside x, and with care if it is short."""
-        length, tol, reduction = aim
+        length, tol, softness, reduction = aim
         operator = _on_face(lambda v: unit * self.product(unit * v), face)
         weights: Any = 1.0 if face is None else _bounded(self.diagonal * unit * unit)
         if face is not None and self.problem.term.separable:  # It honours any units, so the weights are all alike.
@@ -243,7 +245,7 @@ class Krylov:
 
         def enough(c: _Gradients) -> Array:
             # A small residual may hide a long step along a flat direction. A step known to be long needs no care.
-            careful = jnp.sqrt(c.square) * scale <= tol**1.5 * length
+            careful = jnp.sqrt(c.square) * scale <= tol * softness * length
             long = tree.inner(c.x, c.x) > (tol * length / scale) ** 2
             far = long & (tree.inner(c.x, right) * scale > 256 * self.error * length**2)
             return ((c.square <= reduction**2) & (careful | long)) | (far & (c.products >= patience))

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import tree
 from gdjax._core.node import Node, static
 from gdjax._core.problem import Objective, Point, Problem
 from gdjax._core.prox import Prox
@@ -94,10 +93,3 @@ class _FlatProx(Prox):
 def flatten(problem: Problem, layout: Layout) -> Problem:
     term = problem.term if problem.free else _FlatProx(problem.term, layout)
     return problem.replace(objective=_FlatObjective(problem.objective, layout), term=term)
-
-
-@jax.jit
-def promote(x: PyTree) -> PyTree:
-    """x with all its leaves at the precision of the widest, and at least float32."""
-    real = tree.real_dtype(x)
-    return jax.tree.map(lambda v: v.astype(jnp.promote_types(real, "complex64") if jnp.iscomplexobj(v) else real), x)

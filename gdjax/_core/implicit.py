@@ -34,26 +34,27 @@ class _Beside(Objective):
 
 
 @jax.custom_jvp
-def minimiser(problem: Problem, x: Array, tol: Any) -> Array:
-    """x, a flat solution of the problem to within `tol`, as a function of the problem's numbers."""
+def minimiser(problem: Problem, x: Array) -> Array:
+    """x, a flat solution of the problem, as a function of the problem's numbers."""
     return x
 
 
 @jax.custom_jvp
-def least_value(problem: Problem, x: Array, tol: Any, value: Array) -> Array:
+def least_value(problem: Problem, x: Array, value: Array) -> Array:
     """The value at x, as a function of the problem's numbers."""
     return value
 
 
 def _minimiser_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    problem, _, tol = primals
+    problem = primals[0]
     x = minimiser(*primals)  # so that this rule has derivatives of its own
-    return x, _velocity(problem, moving_leaves(tangents[0]), x, jax.lax.stop_gradient(tol))
+    return x, _velocity(problem, moving_leaves(tangents[0]), x)
 
 
 def _least_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     """Along the face that x is on, f + h is level. So x may follow the set in any way: no system is solved."""
-    problem, x = primals[0], minimiser(*primals[:3])
+    problem, x, _ = primals
+    x = minimiser(problem, x)
     return least_value(*primals), _rate(problem, moving_leaves(tangents[0]), x)
 
 
@@ -97,7 +98,7 @@ def _rate(problem: Problem, moving: dict[int, Array], x: Array) -> Array:
 
 
 @programs.jit
-def _velocity(problem: Problem, moving: dict[int, Array], x: Array, tol: Any) -> Array:
+def _velocity(problem: Problem, moving: dict[int, Array], x: Array) -> Array:
     """Solve (I − J + JH)·dx = −d(residual), for the Jacobian J of the prox, in coordinates free of units."""
     at = jax.lax.stop_gradient(x)
     sizes = curvature.typical(abs(at))
@@ -121,14 +122,14 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array, tol: Any) ->
         return v - unit * hessian.product(unit * v)
 
     on_face = None if problem.free else face
-    inverse = hessian.solve(unit, on_face, at, curvature.Aim(0.0, 1.0)).inverse if dense else None
-    accuracy = jnp.clip(jnp.asarray(tol / 10, at.dtype), problem.eps**0.5, max(problem.eps**0.5, 1e-3))
+    inverse = hessian.solve(unit, on_face, at, curvature.Aim()).inverse if dense else None
+    accuracy = problem.eps**0.5
 
     def approximately(transposed: bool, right: Array, reduction: Array) -> tuple[Array, Array]:
         """The inverse is I + J·M⁻¹·J(I − H), where M is the symmetric matrix that Newton steps solve with."""
         along = right if problem.free else face(right if transposed else complement(right))
         if inverse is None:
-            v, solved = hessian.solve(unit, on_face, along, curvature.Aim(0.0, 1.0, reduction))[:2]
+            v, solved = hessian.solve(unit, on_face, along, curvature.Aim(reduction=reduction))[:2]
         else:
             v, solved = tree.matmul(inverse, along), tree.all_finite(inverse)
         return v if problem.free else right + (complement(face(v)) if transposed else face(v)), solved
@@ -149,7 +150,7 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array, tol: Any) ->
 
             start = (jnp.zeros_like(right), jnp.ones((), right.dtype), jnp.int32(0))
             v, error, _ = jax.lax.while_loop(unfinished, refine, start)
-            sound = error <= jnp.maximum(accuracy, 30 * problem.eps**0.5)
+            sound = error <= 30 * accuracy
             return jnp.where(jnp.all(right == 0), 0, jnp.where(sound, v, jnp.nan))
 
         return solve

@@ -27,21 +27,21 @@ class Newton(NamedTuple):
     """Of the linear system at x, with `escape` and `inverse` in the units of x."""
 
 
-def step(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: Array, tol: Array) -> Newton:
+def step(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: Array, aim: Aim) -> Newton:
     if not problem.free:
-        return _proximal(problem, point, curvature, sizes, tol)
+        return _proximal(problem, point, curvature, sizes, aim)
     unit = jax.lax.rsqrt(curvature.diagonal)
-    solution = curvature.solve(unit, None, -unit * point.grad, _aim(problem, point, unit, sizes, tol))
+    solution = curvature.solve(unit, None, -unit * point.grad, _measured(aim, problem, point, unit, sizes))
     line = Line.along(point, unit * solution.x)
     inverse = None if solution.inverse is None else unit[:, None] * solution.inverse * unit
     solution = solution._replace(escape=unit * solution.escape, inverse=inverse)
     return Newton(line, -line.slope, abs(line.direction), abs(line.slope), unit * unit, solution)
 
 
-def _aim(problem: Problem, point: Point, unit: Array, sizes: Array, tol: Array) -> Aim:
+def _measured(aim: Aim, problem: Problem, point: Point, unit: Array, sizes: Array) -> Aim:
     """Steps are compared with the length of x, which near 0 borrows from the way so far and from the value."""
     root = problem.eps**0.5
-    return Aim(tree.norm((abs(point.x) + root * sizes) / unit) + root * jnp.sqrt(abs(point.value)), tol)
+    return aim._replace(length=tree.norm((abs(point.x) + root * sizes) / unit) + root * jnp.sqrt(abs(point.value)))
 
 
 def safe_steps(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: Array) -> Array:
@@ -68,7 +68,7 @@ class _Model(NamedTuple):
     first: Solution
 
 
-def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: Array, tol: Array) -> Newton:
+def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: Array, aim: Aim) -> Newton:
     """Semismooth Newton on the model's forward-backward envelope (Patrinos, Stella and Bemporad, 2014).
 
     The Jacobian of the prox tells the face that x is on, so one method serves every set and penalty. Only the
@@ -76,10 +76,8 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
     """
     x, term = point.x, problem.term
     unit = jnp.sqrt(safe_steps(problem, point, curvature, sizes))
-    aim, rounding = (
-        _aim(problem, point, unit, sizes, tol),
-        4 * problem.eps * tree.norm(abs(x / unit) + abs(unit * point.grad)),
-    )
+    aim = _measured(aim, problem, point, unit, sizes)
+    rounding = 4 * problem.eps * tree.norm(abs(x / unit) + abs(unit * point.grad))
 
     def hessian(v: Array) -> Array:
         return unit * curvature.product(unit * v)

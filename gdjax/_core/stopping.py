@@ -60,14 +60,18 @@ def examine(
     x, eps = point.x, problem.eps
     sizes = curvature.typical(abs(x) + abs(x - start.x) / 8)
     hessian = curvature.measure(problem, point, sizes, effort, dense)
-    step = newton.step(problem, point, hessian, sizes, tol)
+    # A very slight mean curvature on the way here warns that a small residual may hide a long step.
+    drop, travel = start.value - point.value, tree.inner(x - start.x, hessian.bends * (x - start.x))
+    mean = jnp.where(drop > noise, drop / travel, 1)
+    aim = curvature.Aim(tol=tol, softness=jnp.minimum(mean * jnp.maximum(1e5 * mean, 1), jnp.sqrt(tol)))
+    step = newton.step(problem, point, hessian, sizes, aim)
     # If the points did not seem to depend on the solve, XLA would do the work below first, and hold its memory.
     point, start = jax.tree.map(lambda leaf: jnp.where(step.solution.products < 0, 0, leaf), (point, start))
-    x, decrement, drop = point.x, step.decrement, start.value - point.value
+    x, decrement = point.x, step.decrement
 
     # What f changes by if each entry of x changes by its own size. No minimiser at 0 is ever reached to a
     # relative accuracy, so the start lends a scale, far below any digit of its own.
-    size, origin, travel, left = (tree.inner(v, hessian.bends * v) for v in (x, start.x, x - start.x, step.error))
+    size, origin, left = (tree.inner(v, hessian.bends * v) for v in (x, start.x, step.error))
     exact = decrement <= 16 * eps**2 * (size + eps**2 * origin)
     within = step.error <= tol * (abs(x) + hessian.neighbours(x, tol)) + eps**2 * abs(start.x)
     close = jnp.all(within) & (exact | (decrement <= tol * drop + noise))
@@ -77,10 +81,12 @@ def examine(
     # Where H is singular to rounding, a shift cuts the step short. If the run has gained by going a long way at such
     # slight curvature, those directions are not flat, and the slope that the step leaves must be rounding error too.
     slope = (step.solution.shift / hessian.error) ** 2 * (left - 64 * eps**2 * size)
-    unresolved = (1024 * eps * travel > drop) & (2 * slope > abs(point.value) + drop)
+    ventured = (1024 * eps * travel > drop) & (drop > noise) & (travel > 64 * (abs(point.value) + eps * size))
+    unresolved = ventured & (2 * slope > abs(point.value) + jnp.minimum(drop, eps * size / 8))
     sound = step.solution.solved & ~unresolved & jnp.isfinite(decrement + size + origin)
 
     # The model is blind at a saddle, and where f hardly curves: look at values there.
+    noise += eps * jnp.sqrt(size) * jnp.sqrt(abs(point.value))  # from terms that cancel, as in a residual
     saddle, settled = step.solution.saddle, close | faint
     moves, weak = _blind_spots(problem, point, start, hessian, step.solution, size / travel, tol)
     reach = jnp.sqrt(size + origin + abs(point.value))

@@ -31,6 +31,12 @@ def widen(x: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.astype("float32") if leaf.dtype.itemsize < 4 else leaf, x)
 
 
+def promote(x: PyTree) -> PyTree:
+    """x with all its leaves at the precision of the widest, and at least float32."""
+    real = real_dtype(x)
+    return jax.tree.map(lambda v: v.astype(jnp.promote_types(real, "complex64") if jnp.iscomplexobj(v) else real), x)
+
+
 def cast_like(x: PyTree, like: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, model: jnp.asarray(leaf, model.dtype), x, like)
 

@@ -144,25 +144,29 @@ class Polyhedron(Linear):
 
 def _one_row(a: list[Any], b: Any, equal: bool, x: PyTree, step: PyTree | None) -> PyTree:
     """The closed form: x − (a·x − b)·step·a / (a·step·a), unless x satisfies the inequality."""
-    leaves, structure = jax.tree.flatten(x)
-    weights = None if step is None else jax.tree.leaves(numerics.centred(step))
-    a, b = tree.cast_like(a, leaves), jnp.asarray(b, tree.real_dtype(x))
+    leaves, structure = jax.tree.flatten(tree.promote(x))
+    weights = None if step is None else tree.cast_like(jax.tree.leaves(numerics.centred(step)), leaves)
+    a, given = tree.cast_like(a, leaves), (jnp.asarray(b, tree.real_dtype(x)), weights)
 
-    def approach(b: Array, weights: Any, scale: Array, row: list[Array], carry: PyTree) -> tuple[Array, PyTree]:
-        (leaves, outside), move = carry, row if weights is None else jax.tree.map(jnp.multiply, row, weights)
+    def approach(given: PyTree, scale: Array, row: list[Array], last: Any, carry: PyTree) -> tuple[Array, PyTree]:
+        (b, weights), (leaves, outside) = given, carry
+        move = row if weights is None else jax.tree.map(jnp.multiply, row, weights)
         squares, excess = scaling.dot(row, move), scaling.dot(row, leaves) - scale * b
         usable = scaling.is_moderate(squares)
         outside |= usable & ~(excess <= 0)
         # A row that is 0 at every scale holds everywhere or nowhere.
-        empty = ~usable & scaling.is_last(scale) & ~((squares == 0) & (b == 0 if equal else b >= 0))
-        share = jnp.where(usable & outside, excess, 0) / jnp.where(usable, squares, jnp.where(empty, 0, 1))
-        return squares, (tree.add_scaled(leaves, -share, move), outside)
+        empty = last & ~((squares == 0) & (b == 0 if equal else b >= 0))
+        unit = jnp.where(usable, jax.lax.rsqrt(jnp.where(usable, squares, 1)), jnp.where(empty, jnp.nan, 0))
+        distance = jnp.where(usable & outside, excess, 0) * unit
+        return squares, (tree.add_scaled(leaves, -distance, tree.scale(unit, move)), outside)
 
     # A point from far away lands only as near as its own rounding, which further passes repair.
     passes = 4 if step is not None else 2 if scaling.is_short(x) else 1
-    fixed, start = jax.lax.stop_gradient(((b, weights), (leaves, jnp.array(equal))))
-    scale, _, (nearest, outside) = scaling.until_moderate(a, partial(approach, *fixed), start, passes)
-    formula = approach(b, weights, scale, tree.scale(scale, a), (leaves, outside))[1][0]
+    fixed, start = jax.lax.stop_gradient((given, (leaves, jnp.array(equal))))
+    scale, squares, (nearest, outside) = scaling.until_moderate(a, partial(approach, fixed), start, passes)
+    scale *= jax.lax.rsqrt(jnp.where(squares == 0, 1, squares))  # for the derivatives, which take higher powers
+    formula = approach(given, scale, tree.scale(scale, a), True, (leaves, outside))[1][0]
+    formula = numerics.nan_unless(tree.all_finite(nearest), formula)
     return jax.tree.unflatten(structure, numerics.with_derivative(nearest, formula))
 
 

@@ -10,7 +10,7 @@ from gdjax._core import tree
 from gdjax._core.tree import PyTree
 from gdjax.sets import numerics
 
-_State = tuple[Array, Array, PyTree, Array]
+_State = tuple[Array, PyTree, Array, PyTree, Array]
 
 
 def dot(x: PyTree, y: PyTree) -> Array:
@@ -36,35 +36,33 @@ def is_moderate(squares: Array) -> Array:
     return (squares >= 1 / _far(squares)) & (squares <= _far(squares))
 
 
-def is_last(scale: Array) -> Array:
-    """Whether there is no further scale to try."""
-    return (scale >= _far(scale) ** 3) | (scale <= _far(scale) ** -3)
-
-
 def until_moderate(
-    v: PyTree, attempt: Callable[[Array, PyTree, PyTree], tuple[Array, PyTree]], carry: PyTree, passes: int
+    v: PyTree, attempt: Callable[[Array, PyTree, Array, PyTree], tuple[Array, PyTree]], carry: PyTree, passes: int
 ) -> tuple[Array, Array, PyTree]:
-    """Repeat `squares, carry = attempt(scale, scale·v, carry)` until the squares have been moderate `passes` times.
+    """Repeat `squares, carry = attempt(scale, scale·v, last, carry)` until the squares were moderate `passes` times.
 
-    The scale starts at 1. Returns the last scale, squares and carry, which have no derivatives.
+    The scale starts at 1, and `last` says that no other will be tried. Returns the last scale, squares and carry,
+    which have no derivatives. The leaves of v have one precision.
     """
-    v = jax.lax.stop_gradient(v)
+    v, short = jax.lax.stop_gradient(v), is_short(v)
 
     def once(state: _State) -> _State:
-        scale, squares, carry, left = state
-        scale = jnp.where(is_moderate(squares), scale, scale * jnp.where(squares < 1, _far(scale), 1 / _far(scale)))
-        scaled = jax.lax.optimization_barrier(tree.scale(scale, v))  # or XLA may square a constant v first
-        squares, carry = attempt(scale, scaled, carry)
-        left = jnp.where(is_moderate(squares), left - 1, jnp.where(is_last(scale), 0, left))
-        return scale, squares, carry, left
+        scale, scaled, _, carry, left = state
+        if not short:
+            scaled = jax.lax.optimization_barrier(tree.scale(scale, v))  # or XLA may square a constant v first
+        squares, carry = attempt(scale, scaled, left == 1, carry)
+        far, moderate = _far(scale), is_moderate(squares)
+        scale = jnp.where(moderate, scale, jnp.clip(scale * jnp.where(squares < 1, far, 1 / far), far**-3, far**3))
+        return scale, tree.scale(scale, v) if short else None, squares, carry, left - jnp.where(moderate, 4, 1)
 
-    one = jnp.ones((), tree.real_dtype(v))
-    state = one, one, carry, jnp.int32(passes)
-    # Outside the loop, the first pass need not scale or copy a long vector.
-    return jax.lax.while_loop(lambda state: state[3] > 0, once, state if is_short(v) else once(state))[:3]
+    one = jnp.ones_like(dot(v, v))
+    state = one, v if short else None, one, carry, jnp.full_like(one, 4 * passes, "int32")
+    # A long vector is not carried, and takes its first pass outside the loop, so that it is never copied.
+    scale, _, squares, carry, _ = jax.lax.while_loop(lambda state: state[4] > 0, once, state if short else once(state))
+    return scale, squares, carry
 
 
 def norm(x: PyTree) -> Array:
     """`tree.norm` on Auto axes."""
-    scale, squares, _ = until_moderate(x, lambda scale, scaled, _: (dot(scaled, scaled), None), None, 1)
+    scale, squares, _ = until_moderate(tree.promote(x), lambda _, v, *__: (dot(v, v), None), None, 1)
     return numerics.with_derivative(jnp.sqrt(squares) / scale, tree.norm(x))

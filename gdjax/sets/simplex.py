@@ -107,7 +107,7 @@ def threshold(x: PyTree, step: PyTree | None, total: Any, floor: float | None = 
         return pivot, rise, (rise > 0) & (pivot < top)
 
     start = top - mass if step is None else numerics.most([b - mass / s for b, s in pairs])
-    pivot, rise, _ = jax.lax.while_loop(lambda s: s[2], drop, (start, jnp.zeros_like(top), jnp.array(True)))
+    pivot, rise, _ = jax.lax.while_loop(lambda s: s[2], drop, (start, jnp.zeros_like(top), jnp.ones_like(top, bool)))
     rise = jnp.where(mass >= 0, rise if floor is None else jnp.maximum(rise, floor - pivot), jnp.nan)
     pivot = jnp.where(mass >= 0, pivot, jnp.nan)
     nearest = [jnp.where(b < pivot, 0, s * (jnp.where(b > pivot, b - pivot, 0) - rise)) for b, s in pairs]

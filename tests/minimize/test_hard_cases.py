@@ -283,6 +283,29 @@ def test_power_laws_that_run_off_towards_a_logarithm_are_not_convergence():
         assert r.x[1] < 0 and not r.converged  # The fit improves for ever as the power rises to 0.
 
 
+def squares(w, X, y):
+    return jnp.mean((X @ w - y) ** 2)
+
+
+def test_a_restart_from_the_answer_converges(dtype):
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        X = np.column_stack([np.ones(100), rng.integers(2019, 2024, 100), rng.normal(size=(100, 3))])
+        y = 3 + (X - X.mean(0)) @ rng.normal(size=5) + seed % 2 * rng.normal(size=100) / 10
+        first = gdjax.minimize(squares, np.zeros(5), args=(X, y))
+        assert first.converged and gdjax.minimize(squares, first.x, args=(X, y)).converged, seed
+
+
+@pytest.mark.slow
+def test_a_year_among_hundreds_of_features():
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        X = np.column_stack([np.ones(600), rng.integers(2015, 2024, 600), rng.normal(size=(600, 298))])
+        y = (X - X.mean(0)) @ rng.normal(size=300) + rng.normal(size=600) / 10
+        r = gdjax.minimize(squares, np.zeros(300), args=(X, y))
+        assert r.converged and r.value <= 1.01 * np.linalg.lstsq(X, y)[1][0] / 600, seed
+
+
 def test_a_saddle_on_the_boundary_is_left_and_a_corner_is_kept():
     solved(gdjax.minimize(lambda x: -jnp.sum(x**2), [0.0], constraint=sets.Box(0, 1)), [1])
     solved(gdjax.minimize(lambda x: x[0] * x[1], [0, 0], constraint=sets.NonNegative()), [0, 0])

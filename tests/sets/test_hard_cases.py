@@ -42,6 +42,7 @@ prox = jit(lambda term, x, step: term.prox(x, step))
         (Halfspace([1e20, 1e20], 0), [3e20, 1e20], [1e20, -1e20]),
         (Halfspace([1e-25, 1e-25], 0), [3e-25, 1e-25], [1e-25, -1e-25]),
         (Affine([3e-30, 4e-30], 5e-30), [0, 0], [0.6, 0.8]),
+        (Halfspace([1e5, 1e5], 0), [3e-34, 1e-34], [1e-34, -1e-34]),
         (Halfspace([0, 0], 1), [3, 4], [3, 4]),
         (Box(-1, 1) & L2Ball(1.1), [3, 1], [1, 0.21**0.5]),
         (Box(-1, 1) & L2Ball(0), [3, 1], [0, 0]),
@@ -55,6 +56,20 @@ prox = jit(lambda term, x, step: term.prox(x, step))
 )
 def test_known_answers(within, x, expected):
     assert_allclose(within.project(x), expected, atol=3e-6 * (np.abs(expected).max() or 1))
+
+
+@pytest.mark.parametrize("within", [L2Ball(1), Halfspace(0, 1)])
+@pytest.mark.parametrize("n", [3, 5000])
+def test_zeros_of_mixed_precision_stay(x64, within, n):
+    u = within.project({"w": jnp.zeros(n, "float32"), "b": jnp.zeros(2, "float64")})
+    assert u["w"].dtype == "float32" and not u["w"].any() and not u["b"].any()
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_a_long_vector_of_extreme_size(size):
+    x = np.full(10_000, size, "float32")
+    assert_allclose(L2Ball(size).project(x), x / 100, rtol=1e-5)
+    assert_allclose(Affine(x, 0).project(np.arange(10_000.0)), np.arange(10_000) - 4999.5, atol=0.05)
 
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
