@@ -60,14 +60,23 @@ def system(rng, n):
     return root.T @ root / n
 
 
+SOLVERS = lambda A, b: gdjax.solve(A, b, tol=1e-4).x, lambda A, b: cg(A, b, tol=1e-4)[0]
+
+
 def systems(rng, n):
-    ours, peer = lambda A, b: gdjax.solve(A, b, tol=1e-4).x, lambda A, b: cg(A, b, tol=1e-4)[0]
-    return jax.vmap(ours), jax.vmap(peer), ([system(rng, n) for _ in range(50)], rng.normal(size=(50, n)))
+    return *map(jax.vmap, SOLVERS), ([system(rng, n) for _ in range(50)], rng.normal(size=(50, n)))
+
+
+def regressions(rng, n):
+    ours, peer = lambda X, y: gdjax.linear_regression(X, y, intercept=False).weights, lambda X, y: jnp.linalg.lstsq(X, y)[0]
+    return jax.vmap(ours), jax.vmap(peer), (rng.normal(size=(20, 5 * n, n)), rng.normal(size=(20, 5 * n)))
 
 
 def system_gradient(rng, n):
-    ours, peer = lambda b, A: gdjax.solve(A, b, tol=1e-4).x.sum(), lambda b, A: cg(A, b, tol=1e-4)[0].sum()
-    return jax.grad(ours), jax.grad(peer), (rng.normal(size=5 * n), system(rng, 5 * n))
+    def of_length(solve):
+        return jax.grad(lambda b, A: jnp.sum(solve(A, b) ** 2))
+
+    return *map(of_length, SOLVERS), (rng.normal(size=5 * n), system(rng, 5 * n))
 
 
 def descent_gradient(rng, n):
@@ -113,6 +122,7 @@ JOBS = {
     "NuclearBall, 2n × n": (nuclear, "svd, optax"),
     "Simplex on 1,000 rows of n": (rows, "optax"),
     "vmap of 50 solves, n × n": (systems, "JAX's cg"),
+    "vmap of 20 regressions, 5n × n": (regressions, "JAX's lstsq"),
     "grad of solve, 5n × 5n": (system_gradient, "JAX's cg"),
     "grad of 1,000 steps, 500 × n": (descent_gradient, "scan"),
     "100 Adam steps in a ball, 100n": (adam_in_a_ball, "optax"),

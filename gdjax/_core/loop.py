@@ -103,11 +103,13 @@ def once_if(needed: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
     if not checks.is_traced(needed):
         return compute() if needed else otherwise
 
-    def loop_once() -> Any:
-        return jax.lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), compute()), (needed, otherwise))[1]
+    # Under `vmap` a `cond` would run both branches. Tied to the flag, no work can be hoisted out of this loop.
+    closed, inputs = jax.closure_convert(compute)
 
-    # Under `vmap` the loop does the skipping. Elsewhere the branch keeps XLA from hoisting work out of the loop.
-    return jax.lax.cond(needed, loop_once, lambda: otherwise)
+    def once(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        return jnp.zeros_like(carry[0]), closed(*jax.lax.optimization_barrier((inputs, carry[0]))[0])
+
+    return jax.lax.while_loop(lambda carry: carry[0], once, (needed, otherwise))[1]
 
 
 def run(
