@@ -68,7 +68,10 @@ def systems(rng, n):
 
 
 def regressions(rng, n):
-    ours, peer = lambda X, y: gdjax.linear_regression(X, y, intercept=False).weights, lambda X, y: jnp.linalg.lstsq(X, y)[0]
+    ours, peer = (
+        lambda X, y: gdjax.linear_regression(X, y, intercept=False).weights,
+        lambda X, y: jnp.linalg.lstsq(X, y)[0],
+    )
     return jax.vmap(ours), jax.vmap(peer), (rng.normal(size=(20, 5 * n, n)), rng.normal(size=(20, 5 * n)))
 
 

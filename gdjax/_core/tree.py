@@ -120,6 +120,8 @@ def named(x: PyTree) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(x)}
 
 
+@jax.jit
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
-    """a @ b at full precision, which is not the default of GPUs and TPUs."""
-    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+    """a @ b at full precision. GPUs and TPUs must be asked for it. A CPU has no other, and asking can slow it."""
+    full, plain = (functools.partial(jnp.matmul, precision=precision) for precision in ("highest", "default"))
+    return jax.lax.platform_dependent(a, b, cpu=plain, default=full)

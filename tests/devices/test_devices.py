@@ -72,6 +72,9 @@ def test_lowering_for_accelerators_needs_no_host(name):
     run = jax.jit(sharded_runs.ENTRIES[name])
     program = jax.export.export(run, platforms=["cuda", "tpu"])(*sharded_runs.arrays()).mlir_module()
     assert "stablehlo.while" in program and not re.search("callback|stablehlo.send|outfeed", program)
+    if name in ("solve", "linear_regression"):  # whose products are all the package's own
+        products = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
+        assert products and all("HIGHEST" in line for line in products)
 
 
 def test_only_progress_calls_the_host():
