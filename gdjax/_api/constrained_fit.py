@@ -12,7 +12,7 @@ from jax import Array
 
 from gdjax import penalties, sets
 from gdjax._api import minimize, pose
-from gdjax._core import certificate, programs, tracing, tree
+from gdjax._core import certificate, loop, programs, tracing, tree
 from gdjax._core.problem import DENSE, Problem
 from gdjax._core.result import Result, Status
 from gdjax._linear import stages
@@ -80,7 +80,7 @@ def _fit_traced(problem: Problem, w: Array, options: stages.Options) -> Result:
 
     def one_round(carry: tuple[Array, LeastSquares, Result]) -> tuple[Array, LeastSquares, Result]:
         count, model, before = carry
-        model = jax.lax.cond(count == 0, lambda: model, lambda: _model(fixed.objective, factor, model, before.x)[0])
+        model = loop.once_if(count > 0, lambda: _model(fixed.objective, factor, model, before.x)[0], model)
         result = _after(before, round_from(model, before.x))
         return count + 1, model, result.replace(history=tree.where(count == 0, result.history, before.history))
 

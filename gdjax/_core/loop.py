@@ -103,7 +103,8 @@ def once_if(needed: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
     if not checks.is_traced(needed):
         return compute() if needed else otherwise
 
-    # Under `vmap` a `cond` would run both branches. Tied to the flag, no work can be hoisted out of this loop.
+    # Under `vmap` a `cond` would run both branches, on a copy of shared data for each lane. Tied to the flag, no
+    # work can be hoisted out of this loop.
     closed, inputs = jax.closure_convert(compute)
 
     def once(carry: tuple[Array, Any]) -> tuple[Array, Any]:

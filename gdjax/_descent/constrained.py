@@ -21,6 +21,7 @@ from gdjax._core.node import Node
 from gdjax._core.problem import Point, Problem
 from gdjax._core.prox import Prox
 from gdjax._core.tree import PyTree
+from gdjax.sets import scaling
 from gdjax.sets.base import Set
 from gdjax.sets.compose import Parts, Span
 from gdjax.step_sizes import Backtracking
@@ -167,17 +168,17 @@ def _yield_to(term: Prox, force: dict[str, Any], x: PyTree, grad: PyTree, u: PyT
     """The step in this module's formula, and the choice of η."""
     eps, dtype, normal = tree.eps(u), force["size"].dtype, force["normal"]
     x, grad, u = (tree.cast_like(v, normal) for v in (x, grad, u))
-    length, steepness, strength = (tree.norm(v) for v in (u, grad, normal))
+    length, steepness, strength = (scaling.norm(v) for v in (u, grad, normal))
     norms = jnp.stack([length, steepness])[:, None]
     peaks = jnp.where(length > 0, jnp.maximum(force["peaks"] * jnp.array([[0.9, 1]], dtype), norms), force["peaks"])
 
     # An update straight down the gradient has a step size, and gives the projected gradient step exactly.
     size = tree.ratio(length, steepness)
     # Schedules give float32 even under x64, and the compiler may round one differently for each entry.
-    straight = tree.norm(tree.add_scaled(u, size, grad)) <= 16 * max(eps, 2**-23) * length
+    straight = scaling.norm(tree.add_scaled(u, size, grad)) <= 16 * max(eps, 2**-23) * length
     size = jnp.where(straight, size, _MARGIN * jnp.max(tree.ratio(peaks[0], peaks[1])))
     # Adding a much longer ηn would round x away.
-    reach = jnp.minimum(4 * tree.norm(x) + 16 * peaks[0, 1], force.get("reach", jnp.inf))
+    reach = jnp.minimum(4 * scaling.norm(x) + 16 * peaks[0, 1], force.get("reach", jnp.inf))
     size = jnp.where(size * strength > reach, reach / jnp.where(size * strength > reach, strength, 1), size)
     size = jnp.where(steepness > eps**0.5 * strength, size, jax.lax.stop_gradient(size))  # else a ratio of noise
     size = jnp.where(length > 0, size, force["size"])
@@ -187,13 +188,13 @@ def _yield_to(term: Prox, force: dict[str, Any], x: PyTree, grad: PyTree, u: PyT
     change = tree.sub(tree.scale(tree.ratio(1, size), tree.sub(z, moved)), normal)
     # A prox is nonexpansive, so n changes by at most ‖u‖/η. More is rounding, or a start outside the set.
     allowed = jnp.where(size > 0, 2 * tree.ratio(length, size) + eps**0.5 * peaks[1, 1], 0)
-    wanted = tree.norm(change)
+    wanted = scaling.norm(change)
     share = jnp.where(wanted > allowed, allowed / jnp.where(wanted > allowed, wanted, 1), 1)
     after = {"normal": tree.add_scaled(normal, share, change), "size": size, "peaks": peaks}
     if term.convex:
         return moved, after
     # A long ηn can carry z over to another part of a set that is not convex. Stay, and try a shorter one.
-    shift, jump = size * strength, tree.norm(tree.sub(moved, x))
+    shift, jump = size * strength, scaling.norm(tree.sub(moved, x))
     jumped = ~straight & (shift > 2 * length) & (jump > 4 * length + eps**0.5 * shift) & (length > 0)
     stay = {**force, "peaks": peaks, "reach": shift / 2, "size": size / 2}
     return tree.where(jumped, (x, stay), (moved, {**after, "reach": force["reach"]}))

@@ -121,7 +121,7 @@ class ConjugateGradients(Node):
                 return (t.step == s.step) | (~due(t) & (t.step - state.step < count))
 
             s = jax.lax.while_loop(going, self.iterate, s)
-            return jax.lax.cond(due(s), self.verify, lambda s: s, s)
+            return loop.once_if(due(s), lambda: self.verify(s), s)
 
         return loop.until(cycle, state, count)
 

@@ -83,7 +83,9 @@ class Affine(Linear):
         if len(self.check(x).blocks(x)[1]) < 2:
             return self
         factored = object.__new__(_Factored)
-        factored._set(A=self.A, b=self.b, factors=_factor(self, tree.widen(x)))
+        like = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jnp.promote_types(leaf.dtype, "float32")), x)
+        with jax.ensure_compile_time_eval():  # or a jitted training step would factor a constant A every time
+            factored._set(A=self.A, b=self.b, factors=_factor(self, like))
         return factored
 
 
@@ -109,7 +111,7 @@ def _factor(affine: Affine, x: PyTree) -> tuple[Array, Array]:
     size = jnp.max(jnp.abs(rows), axis=1)
     size = jnp.where(size > 0, size, 1)
     rows, b, eps = rows / size[:, None], b / size, tree.eps(rows)
-    left, values, basis = jnp.linalg.svd(rows, full_matrices=False)
+    basis, values, left = (part.T for part in jnp.linalg.svd(rows.T, full_matrices=False))  # twice as fast when tall
     kept = values > (4 + len(rows) ** 0.5) * eps * jnp.max(values, initial=0)
     basis = jnp.where(kept[:, None], basis, 0)
     c = jnp.zeros_like(values)

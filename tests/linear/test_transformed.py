@@ -116,3 +116,24 @@ def test_a_path_over_the_radius_and_its_derivative(x64):
 def test_callers_who_do_not_differentiate_trace_no_derivative(fn):
     assert "custom_linear_solve" not in str(jax.make_jaxpr(fn)(X))
     assert "custom_linear_solve" in str(jax.make_jaxpr(lambda X: jax.jvp(fn, (X,), (X,)))(X))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        lambda A, b, _: solve(A, b).x,
+        lambda A, b, B: linear_regression(A.reshape(-1, 50), jnp.tile(A[0], 20), constraint=sets.L2Ball(B)).weights,
+    ],
+    ids=["right-hand sides", "radii"],
+)
+@pytest.mark.slow
+def test_lanes_share_their_matrix(entry):
+    shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((1000, 1000), (64, 1000), (64,)))
+    memory = jax.jit(jax.vmap(entry, (None, 0, 0))).lower(*shapes).compile().memory_analysis()
+    assert memory.temp_size_in_bytes <= 16 * 4e6
+
+
+def test_a_batch_of_solves_factors_nothing_in_advance():
+    program = jax.jit(jax.vmap(lambda A, b: solve(A, b).x)).lower(np.ones((3, 9, 9)), np.ones((3, 9))).compile()
+    loops, start = program.as_text().split("ENTRY")
+    assert "lapack" in loops and "lapack" not in start
