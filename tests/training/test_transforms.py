@@ -49,7 +49,8 @@ OPTIMIZERS = {
 def test_optimizers_reach_the_true_optimum(name):
     constraint = {"ball": sets.L2Ball(1), "simplex": sets.Simplex()}
     optimizer = constrain(OPTIMIZERS[name], constraint, penalty={"lasso": penalties.L1(1)})
-    x0 = {"ball": jnp.array([-3.0, 4.0]), "simplex": jnp.ones(3) / 3, "lasso": jnp.ones(3)}
+    # No entry starts at its optimum, where Adam at a constant rate has seen no gradient and is unstable.
+    x0 = {"ball": jnp.array([-3.0, 4.0]), "simplex": jnp.ones(3) / 3, "lasso": jnp.array([3.0, 1, 1])}
     x = train(optimizer, three_problems, x0, 3000)[0]
     np.testing.assert_allclose(x["ball"], np.array([10, 2]) / np.sqrt(104), atol=1e-4)
     np.testing.assert_allclose(x["simplex"], [1, 0, 0], atol=1e-6)
