@@ -1,5 +1,6 @@
 """`minimize`: to convergence, with nothing to tune."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -115,34 +116,42 @@ def run(
     every = pose.record_interval(history)
     max_steps = _MAX_STEPS if max_steps is None else checks.count("max_steps", max_steps)
     tol = default_tol(problem) if tol is None else checks.number("tol", tol)
-    n = flat.Layout.of(x).size
     if method is not None:
-        _check(problem, n, method)
-
-    def complete(stage: Stage) -> Result:
-        report = functools.partial(_report, stage)
-        return loop.run(stage, _init(stage), max_steps, report, every=every, progress=progress)
-
-    def take_over(stage: Stage, result: Result) -> Result:
-        later = complete(stage.replace(before=result.replace(history=None)))
-        return later.replace(history=result.history and later.history and _join(result.history, later.history))
-
-    def in_turn(inputs: tuple[Problem, PyTree, Any, Any], together: int, limit: Any) -> Result:
-        problem, x, tol, method = inputs
-        problem = problem.replace(lanes=together)
-        first, *others = _default(problem, n) if method is None else [Strategy(method, problem.affords_hessian(n))]
-        stage = Stage(problem, x, first, tol, np.int32(max_steps) if limit is None else jnp.minimum(max_steps, limit))
-        result = complete(stage)
-        for strategy in others:
-            go_on = functools.partial(take_over, stage.replace(strategy=strategy), result)
-            result = loop.once_if(result.status == int(Status.STALLED), go_on, result)
-        return result
-
-    inputs = problem, x, tol, method
+        _check(problem, flat.Layout.of(x).size, method)
+    in_turn, inputs = _InTurn(max_steps, every, bool(progress)), (problem, x, tol, method)
     if not tracing.is_tracing():
         return in_turn(inputs, 1, None)
     result = lanes.in_groups(in_turn, jax.lax.stop_gradient(inputs), max(problem.traits.width, tree.size(x)))
     return differentiable(problem, result, x)
+
+
+@dataclasses.dataclass(frozen=True)
+class _InTurn:
+    """Runs the first strategy, and each of the others if the one before stalls."""
+
+    max_steps: int
+    every: int
+    progress: bool
+
+    def __call__(self, inputs: tuple[Problem, PyTree, Any, Any], together: int, limit: Any) -> Result:
+        problem, x, tol, method = inputs
+        problem, n = problem.replace(lanes=together), flat.Layout.of(x).size
+        first, *others = _default(problem, n) if method is None else [Strategy(method, problem.affords_hessian(n))]
+        steps = np.int32(self.max_steps) if limit is None else jnp.minimum(self.max_steps, limit)
+        stage = Stage(problem, x, first, tol, steps)
+        result = self._complete(stage)
+        for strategy in others:
+            go_on = functools.partial(self._take_over, stage.replace(strategy=strategy), result)
+            result = loop.once_if(result.status == int(Status.STALLED), go_on, result)
+        return result
+
+    def _complete(self, stage: Stage) -> Result:
+        report = functools.partial(_report, stage)
+        return loop.run(stage, _init(stage), self.max_steps, report, every=self.every, progress=self.progress)
+
+    def _take_over(self, stage: Stage, result: Result) -> Result:
+        later = self._complete(stage.replace(before=result.replace(history=None)))
+        return later.replace(history=result.history and later.history and _join(result.history, later.history))
 
 
 def default_tol(problem: Problem) -> float:

@@ -55,6 +55,18 @@ def test_new_functions_data_and_numbers_compile_nothing(compilations):
     np.testing.assert_allclose(r.x, 2, rtol=1e-5)
 
 
+def test_a_bare_vmap_compiles_once(compilations):
+    def nearest(c):
+        return sets.Simplex().project(gdjax.minimize(lambda x: jnp.sum((x - c) ** 2), [0, 0]).x)
+
+    first, second = jnp.eye(2), jnp.array([[3.0, 3], [1, 0.5]])
+    jax.vmap(nearest)(first)
+    with compilations() as seen:
+        x = jax.vmap(nearest)(second)
+    assert not seen
+    np.testing.assert_allclose(x, [[0.5, 0.5], [0.75, 0.25]], rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", methods.__all__)
 @pytest.mark.slow
 def test_every_method_solves_by_name(dtype, name):
