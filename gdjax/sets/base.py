@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import checks, programs, sharding, tree
+from gdjax._core import checks, programs, sharding, tracing, tree
 from gdjax._core.prox import Prox
 from gdjax._core.tree import PyTree
 from gdjax.sets import layout, numerics
@@ -88,7 +88,7 @@ class BuiltIn(Set):
         x = checks.point("x", x)
         bound = self.bind(x)
         nearest, failed = sharding.automatic(_project, bound, x, like=x)
-        if not checks.is_traced(failed) and failed:
+        if not (tracing.is_tracing() or checks.is_traced(failed)) and failed:
             raise ValueError(
                 f"No nearest point was found in this {type(self).__name__}: it is empty, or too thin for "
                 f"{tree.real_dtype(x)}. Check that its constraints can all hold at once."
