@@ -75,8 +75,8 @@ def dot(x: PyTree, y: PyTree) -> Array:
 
 
 def inner(u: Array, v: Array) -> Array:
-    """`dot` of two real vectors on Auto axes. For long ones a product and a sum would take three kernels."""
-    return matmul(u, v) if u.size > 32 else jnp.sum(u * v)
+    """`dot` of two real arrays on Auto axes. For long vectors a product and a sum would take three kernels."""
+    return matmul(u, v) if u.ndim == 1 and u.size > 32 else jnp.sum(u * v)
 
 
 def abs_dot(x: PyTree, y: PyTree) -> Array:

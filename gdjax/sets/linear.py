@@ -150,24 +150,24 @@ def _one_row(a: list[Any], b: Any, equal: bool, x: PyTree, step: PyTree | None) 
     weights = None if step is None else tree.cast_like(jax.tree.leaves(numerics.centred(step)), leaves)
     a, given = tree.cast_like(a, leaves), (jnp.asarray(b, tree.real_dtype(x)), weights)
 
-    def approach(given: PyTree, scale: Array, row: list[Array], last: Any, carry: PyTree) -> tuple[Array, PyTree]:
-        (b, weights), (leaves, outside) = given, carry
+    def approach(given: PyTree, scale: Array, row: list[Array], last: Any, outside: Array, leaves: PyTree) -> Any:
+        b, weights = given
         move = row if weights is None else jax.tree.map(jnp.multiply, row, weights)
-        squares, excess = scaling.dot(row, move), scaling.dot(row, leaves) - scale * b
-        usable = scaling.is_moderate(squares)
+        squares, height = scaling.dots(row, move, leaves)
+        usable, excess = scaling.is_moderate(squares), height - scale * b
         outside |= usable & ~(excess <= 0)
         # A row that is 0 at every scale holds everywhere or nowhere.
         empty = last & ~((squares == 0) & (b == 0 if equal else b >= 0))
         unit = jnp.where(usable, jax.lax.rsqrt(jnp.where(usable, squares, 1)), jnp.where(empty, jnp.nan, 0))
         distance = jnp.where(usable & outside, excess, 0) * unit
-        return squares, (tree.add_scaled(leaves, -distance, tree.scale(unit, move)), outside)
+        return squares, outside, tree.add_scaled(leaves, -distance, tree.scale(unit, move))
 
     # A point from far away lands only as near as its own rounding, which further passes repair.
     passes = 4 if step is not None else 2 if scaling.is_short(x) else 1
-    fixed, start = jax.lax.stop_gradient((given, (leaves, jnp.array(equal))))
-    scale, squares, (nearest, outside) = scaling.until_moderate(a, partial(approach, fixed), start, passes)
+    fixed, start = jax.lax.stop_gradient((given, leaves))
+    scale, squares, outside, nearest = scaling.until_moderate(a, partial(approach, fixed), start, passes, equal)
     scale *= jax.lax.rsqrt(jnp.where(squares == 0, 1, squares))  # for the derivatives, which take higher powers
-    formula = approach(given, scale, tree.scale(scale, a), True, (leaves, outside))[1][0]
+    formula = approach(given, scale, tree.scale(scale, a), True, outside, leaves)[2]
     formula = numerics.nan_unless(tree.all_finite(nearest), formula)
     return jax.tree.unflatten(structure, numerics.with_derivative(nearest, formula))
 

@@ -1,6 +1,8 @@
 """Sums of squares that neither overflow nor underflow, and cost one pass unless the numbers are extreme."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +12,18 @@ from gdjax._core import tree
 from gdjax._core.tree import PyTree
 from gdjax.sets import numerics
 
-_State = tuple[Array, PyTree, Array, PyTree, Array]
+Attempt = Callable[[Array, PyTree, Any, Array, PyTree], tuple[Array, Array, PyTree]]
+_State = tuple[Array, PyTree, PyTree]
 
 
-def dot(x: PyTree, y: PyTree) -> Array:
-    """`tree.dot` on Auto axes, in one kernel for each long real vector."""
-
-    def of_leaves(u: Array, v: Array) -> Array:
-        return tree.inner(u, v) if u.ndim == 1 and u.dtype.kind == v.dtype.kind == "f" else tree.dot(u, v)
-
-    return tree.total(jax.tree.map(of_leaves, x, y))
+def dots(x: PyTree, *others: PyTree) -> list[Array]:
+    """`tree.dot` of x with each of the others, on Auto axes. Short vectors share one kernel."""
+    if any(map(jnp.iscomplexobj, jax.tree.leaves(x))):
+        return [tree.dot(x, y) for y in others]
+    if len(others) > 1 and is_short(x):
+        parts = jax.tree.map(lambda u, *v: tree.matmul(jnp.stack(v).reshape(len(v), u.size), u.ravel()), x, *others)
+        return list(functools.reduce(jnp.add, jax.tree.leaves(parts)))
+    return [tree.total(jax.tree.map(tree.inner, x, y)) for y in others]
 
 
 def is_short(x: PyTree) -> bool:
@@ -37,32 +41,34 @@ def is_moderate(squares: Array) -> Array:
 
 
 def until_moderate(
-    v: PyTree, attempt: Callable[[Array, PyTree, Array, PyTree], tuple[Array, PyTree]], carry: PyTree, passes: int
-) -> tuple[Array, Array, PyTree]:
-    """Repeat `squares, carry = attempt(scale, scale·v, last, carry)` until the squares were moderate `passes` times.
+    v: PyTree, attempt: Attempt, carry: PyTree, passes: int, flag: bool = False
+) -> tuple[Array, Array, Array, PyTree]:
+    """Repeat `squares, flag, carry = attempt(scale, scale·v, last, flag, carry)` until the squares were moderate
+    `passes` times.
 
-    The scale starts at 1, and `last` says that no other will be tried. Returns the last scale, squares and carry,
-    which have no derivatives. The leaves of v have one precision.
+    The scale starts at 1, and `last` says that no other will be tried. Returns the last scale, squares, flag and
+    carry, which have no derivatives. The leaves of v have one precision.
     """
     v, short = jax.lax.stop_gradient(v), is_short(v)
 
     def once(state: _State) -> _State:
-        scale, scaled, _, carry, left = state
+        (scale, _, flag, left), scaled, carry = state
         if not short:
             scaled = jax.lax.optimization_barrier(tree.scale(scale, v))  # or XLA may square a constant v first
-        squares, carry = attempt(scale, scaled, left == 1, carry)
+        squares, flag, carry = attempt(scale, scaled, left == 1, flag > 0, carry)
         far, moderate = _far(scale), is_moderate(squares)
         scale = jnp.where(moderate, scale, jnp.clip(scale * jnp.where(squares < 1, far, 1 / far), far**-3, far**3))
-        return scale, tree.scale(scale, v) if short else None, squares, carry, left - jnp.where(moderate, 4, 1)
+        # As one array the numbers take one kernel.
+        numbers = jnp.stack([scale, squares, flag.astype(scale.dtype), left - jnp.where(moderate, 4, 1)])
+        return numbers, tree.scale(numbers[0], v) if short else None, carry
 
-    one = jnp.ones_like(dot(v, v))
-    state = one, v if short else None, one, carry, jnp.full_like(one, 4 * passes, "int32")
+    state = jnp.array([1, 1, flag, 4 * passes], tree.real_dtype(v)), v if short else None, carry
     # A long vector is not carried, and takes its first pass outside the loop, so that it is never copied.
-    scale, _, squares, carry, _ = jax.lax.while_loop(lambda state: state[4] > 0, once, state if short else once(state))
-    return scale, squares, carry
+    numbers, _, carry = jax.lax.while_loop(lambda state: state[0][3] > 0, once, state if short else once(state))
+    return numbers[0], numbers[1], numbers[2] > 0, carry
 
 
 def norm(x: PyTree) -> Array:
     """`tree.norm` on Auto axes."""
-    scale, squares, _ = until_moderate(tree.promote(x), lambda _, v, *__: (dot(v, v), None), None, 1)
+    scale, squares, *_ = until_moderate(tree.promote(x), lambda _, v, __, flag, ___: (*dots(v, v), flag, None), None, 1)
     return numerics.with_derivative(jnp.sqrt(squares) / scale, tree.norm(x))
