@@ -120,7 +120,7 @@ def run(
         _check(problem, flat.Layout.of(x).size, method)
     in_turn, inputs = _InTurn(max_steps, every, bool(progress)), (problem, x, tol, method)
     if not tracing.is_tracing():
-        return in_turn(inputs, 1, None)
+        return in_turn(inputs, 1, lanes.Haste())
     result = lanes.in_groups(in_turn, jax.lax.stop_gradient(inputs), max(problem.traits.width, tree.size(x)))
     return differentiable(problem, result, x)
 
@@ -133,13 +133,13 @@ class _InTurn:
     every: int
     progress: bool
 
-    def __call__(self, inputs: tuple[Problem, PyTree, Any, Any], together: int, limit: Any) -> Result:
+    def __call__(self, inputs: tuple[Problem, PyTree, Any, Any], together: int, haste: lanes.Haste) -> Result:
         problem, x, tol, method = inputs
         problem, n = problem.replace(lanes=together), flat.Layout.of(x).size
         first, *others = _default(problem, n) if method is None else [Strategy(method, problem.affords_hessian(n))]
-        steps = np.int32(self.max_steps) if limit is None else jnp.minimum(self.max_steps, limit)
+        steps = (jnp if checks.is_traced(haste) else np).minimum(np.int32(self.max_steps), haste.steps)
         stage = Stage(problem, x, first, tol, steps)
-        result = self._complete(stage)
+        result = self._complete(stage.replace(problem=problem.replace(hurried=haste.before_probing)))
         for strategy in others:
             go_on = functools.partial(self._take_over, stage.replace(strategy=strategy), result)
             result = loop.once_if(result.status == int(Status.STALLED), go_on, result)

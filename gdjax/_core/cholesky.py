@@ -10,6 +10,7 @@ from gdjax._core import tree
 _BY_ROWS = 256
 """Up to this order a loop is used. LAPACK is slow under `vmap`, and its threads go on spinning after a call, which
 takes the cores from whatever follows."""
+_UNROLLED = 4
 
 
 def factor(A: Array, B: Array) -> tuple[Array, Array]:
@@ -20,9 +21,17 @@ def factor(A: Array, B: Array) -> tuple[Array, Array]:
         return lower.T, jax.scipy.linalg.solve_triangular(lower, B, lower=True)
     rows = jnp.hstack([A, B])
 
-    def next_row(j: Array, done: Array) -> Array:
-        row = rows[j] - tree.matmul(done[:, j], done)
-        return jax.lax.dynamic_update_index_in_dim(done, row * jax.lax.rsqrt(row[j]), j, 0)
+    def normalised(row: Array, j: Array | int) -> Array:
+        return row * jax.lax.rsqrt(row[j])
 
-    done = jax.lax.fori_loop(np.uint32(0), np.uint32(n), next_row, jnp.zeros_like(rows))
+    def next_row(j: Array, done: Array) -> Array:
+        return jax.lax.dynamic_update_index_in_dim(done, normalised(rows[j] - tree.matmul(done[:, j], done), j), j, 0)
+
+    if 0 < n <= _UNROLLED:
+        above: list[Array] = []
+        for j in range(n):
+            above.append(normalised(rows[j] - sum(row[j] * row for row in above), j))
+        done = jnp.stack(above)
+    else:
+        done = jax.lax.fori_loop(np.uint32(0), np.uint32(n), next_row, jnp.zeros_like(rows))
     return jnp.triu(done[:, :n]), done[:, n:]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +10,29 @@ import numpy as np
 from jax import Array
 
 from gdjax._core import programs, sharding
-from gdjax._core.result import Result
+from gdjax._core.result import Result, Status
 from gdjax._core.tree import PyTree
 
 _ENTRIES = 2**12
 """A group's arrays have about this many entries, so that they stay in the cache."""
 _LEAST = 64
-_UNLIMITED = np.int32(2**31 - 1)
 
 
-Solve = Callable[[PyTree, int, Any], Result]
+class Haste(NamedTuple):
+    """When a lane gives up with MAX_STEPS, so as not to hold up the others."""
+
+    steps: Any = np.int32(2**31 - 1)
+    before_probing: Any = None
+    """Whether it does so where it would have to look at values around its point."""
+
+
+Results = tuple[Result, Array]
+"""Of all lanes, and which of them are still to be run."""
+Solve = Callable[[PyTree, int, Haste], Result]
 
 
 def in_groups(solve: Solve, inputs: PyTree, width: int) -> Result:
-    """`solve(inputs, lanes, limit)` with no limit on its steps. It has no derivative.
+    """`solve(inputs, lanes, haste)` with no haste. It has no derivative.
 
     `width` is the size of the largest array that one lane makes. Equal `solve`s share a compiled program.
     """
@@ -42,39 +51,54 @@ def in_groups(solve: Solve, inputs: PyTree, width: int) -> Result:
 
 @functools.partial(programs.jit, static_argnums=(0,))
 def _alone(solve: Solve, inputs: PyTree) -> Result:
-    return solve(inputs, 1, _UNLIMITED)
+    return solve(inputs, 1, Haste())
 
 
 @functools.partial(programs.jit, static_argnums=(0, 1, 2, 3, 4))
 def _batch(solve: Solve, treedef: Any, batched: tuple[bool, ...], lanes: int, group: int, leaves: list[Any]) -> Result:
-    """A lane that takes far more steps than those before it is cut short, and later starts anew on its own."""
+    """Lanes that would hold up their group are cut short. They start anew in groups of their own, and then alone."""
     varying = {i: leaf for i, leaf in enumerate(leaves) if batched[i]}
 
     def inputs(own: dict[int, Any]) -> PyTree:
         return jax.tree.unflatten(treedef, [own.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-    def several(own: dict[int, Any], limit: Any) -> Result:
-        return jax.vmap(lambda own: solve(inputs(own), max(group, 1), limit))(own)
+    def several(own: dict[int, Any], haste: Haste) -> Result:
+        return jax.vmap(lambda own: solve(inputs(own), max(group, 1), haste))(own)
 
     if group == lanes:
-        return several(varying, _UNLIMITED)
+        return several(varying, Haste())
 
-    def next_group(limit: Array, rows: Array) -> tuple[Array, tuple[Result, Array]]:
-        results = several(_at(varying, rows), limit)
-        usual = jnp.minimum(jnp.mean(results.steps.astype("float32")), 2**29).astype("int32")
-        return 8 + 2 * usual, (results, results.steps >= limit)
+    def sweep(number: Array, carry: tuple[Results, Array]) -> tuple[Results, Array]:
+        cut = carry[0][1]
+        # The last group is filled up with copies of a lane.
+        queue = jnp.flatnonzero(cut, size=lanes + -lanes % group, fill_value=jnp.argmax(cut)).reshape(-1, group)
 
-    # The last group is filled up with copies of the last lane.
-    rows = jnp.minimum(jnp.arange(lanes + -lanes % group), lanes - 1).reshape(-1, group)
-    grouped = jax.lax.scan(next_group, jnp.asarray(_UNLIMITED), rows)[1]
-    results, cut = jax.tree.map(lambda leaf: leaf.reshape(rows.size, *leaf.shape[2:])[:lanes], grouped)
+        def next_group(i: Array, carry: tuple[Results, Haste]) -> tuple[Results, Haste]:
+            results, haste = carry
+            new = several(_at(varying, queue[i]), haste)
+            probes = haste.before_probing & (new.status == int(Status.MAX_STEPS))
+            usual = jnp.minimum(jnp.mean(new.steps.astype("float32")), 2**28).astype("int32")
+            following = Haste(8 + 2 * usual, haste.before_probing & (probes.sum() < group // 4))
+            return _put(results, queue[i], (new, probes | (new.steps >= haste.steps))), following
+
+        results, haste = jax.lax.fori_loop(
+            0, -(-cut.sum() // group), next_group, (carry[0], Haste(carry[1], number == 0))
+        )
+        return results, haste.steps
+
+    shapes = jax.eval_shape(several, _at(varying, jnp.zeros(group, "int32")), Haste(before_probing=np.True_))
+    blank = jax.tree.map(lambda leaf: jnp.zeros((lanes, *leaf.shape[1:]), leaf.dtype), shapes)
+    (results, cut), _ = jax.lax.fori_loop(0, 2, sweep, ((blank, jnp.ones(lanes, bool)), Haste().steps))
     slow = jnp.flatnonzero(cut, size=lanes)
 
     def again(i: Array, results: Result) -> Result:
-        alone = _alone(solve, inputs(_at(varying, slow[i])))
-        return jax.tree.map(lambda column, entry: column.at[slow[i]].set(entry), results, alone)
+        return _put(results, slow[i], _alone(solve, inputs(_at(varying, slow[i]))))
 
     return jax.lax.fori_loop(0, cut.sum(), again, results)
+
+
+def _put(arrays: PyTree, rows: Array, entries: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, entry: leaf.at[rows].set(entry), arrays, entries)
 
 
 def _at(arrays: PyTree, rows: Array) -> PyTree:

@@ -102,6 +102,8 @@ class Problem(Node):
     """The relative rounding error of f and its gradient."""
     lanes: int = static(default=1)
     """How many such problems run side by side under `vmap`, as far as that is known."""
+    hurried: Any = None
+    """Whether the others would rather not wait while this one probes."""
 
     @property
     def free(self) -> bool:

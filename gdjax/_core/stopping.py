@@ -47,6 +47,7 @@ class Finding(NamedTuple):
     """f is constant nearby only because it underflows."""
     escaped: Array
     """A lower value was found than the model foresaw, and the line leads there."""
+    postponed: Array
     products: Array
 
 
@@ -100,6 +101,10 @@ def examine(
         steps=step.steps,
         clear=128 * (noise + decrement + tol**2 * drop + 64 * eps**2 * size),
     )
+    postponed = jnp.array(False)
+    if problem.hurried is not None:
+        postponed = problem.hurried & (ways.along_axis | ways.along_way)
+        ways = ways._replace(along_axis=ways.along_axis & ~postponed, along_way=ways.along_way & ~postponed)
     probe = probing.look(problem, point, ways, noise, saddle)
 
     escaped = probe.value < point.value - noise - jnp.where(saddle, 0, decrement)
@@ -111,7 +116,9 @@ def examine(
     # On a boundary, the ways down from a saddle may all lead out of the set.
     sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down) & (not problem.convex))
     products = hessian.products + step.solution.products + probe.evals + (not (dense or problem.convex))
-    return Finding(step._replace(line=line), close & sound, exact, faint & sound, plateau & ~escaped, escaped, products)
+    return Finding(
+        step._replace(line=line), close & sound, exact, faint & sound, plateau & ~escaped, escaped, postponed, products
+    )
 
 
 def _blind_spots(

@@ -225,6 +225,7 @@ class Minimizer(Node):
         # A decrement that grows may be the way out of a saddle. If nothing ever comes of it, it was rounding.
         steady = (newton.decrement <= 16 * last.decrement) | (idle >= _PATIENCE)
         endings = [
+            (found.postponed, Status.MAX_STEPS),
             (close & jnp.all(newton.line.direction == 0), Status.CONVERGED),
             (found.faint & ~progress & ~drift.endless & steady, Status.CONVERGED),
             (found.plateau | (idle >= _PATIENCE) | (spent & ~close), Status.STALLED),
