@@ -69,7 +69,8 @@ def _batch(solve: Solve, treedef: Any, batched: tuple[bool, ...], lanes: int, gr
         return several(varying, Haste())
 
     def sweep(number: Array, carry: tuple[Results, Array]) -> tuple[Results, Array]:
-        cut = carry[0][1]
+        results, steps = carry
+        cut = results[1]
         # The last group is filled up with copies of a lane.
         queue = jnp.flatnonzero(cut, size=lanes + -lanes % group, fill_value=jnp.argmax(cut)).reshape(-1, group)
 
@@ -78,12 +79,11 @@ def _batch(solve: Solve, treedef: Any, batched: tuple[bool, ...], lanes: int, gr
             new = several(_at(varying, queue[i]), haste)
             probes = haste.before_probing & (new.status == int(Status.MAX_STEPS))
             usual = jnp.minimum(jnp.mean(new.steps.astype("float32")), 2**28).astype("int32")
+            # Where many lanes probe, it is quicker to wait for them.
             following = Haste(8 + 2 * usual, haste.before_probing & (probes.sum() < group // 4))
             return _put(results, queue[i], (new, probes | (new.steps >= haste.steps))), following
 
-        results, haste = jax.lax.fori_loop(
-            0, -(-cut.sum() // group), next_group, (carry[0], Haste(carry[1], number == 0))
-        )
+        results, haste = jax.lax.fori_loop(0, -(-cut.sum() // group), next_group, (results, Haste(steps, number == 0)))
         return results, haste.steps
 
     shapes = jax.eval_shape(several, _at(varying, jnp.zeros(group, "int32")), Haste(before_probing=np.True_))

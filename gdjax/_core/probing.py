@@ -43,16 +43,19 @@ class Probe(NamedTuple):
     curves_down: Array
     """Whether f curves down along a longest move, and does not rise."""
     evals: Array
-    position: Array
-    """In the sequence of points, some of which are skipped."""
+    postponed: Array
+    kind: Array
+    """Of the round."""
+    place: Array
+    """Of the next point in the round."""
     guide: Array
     """For each entry with no curvature at the point, the side on which f was seen to bend down, or 0."""
     parabolic: Array
     """Whether f has behaved as a parabola at this scale."""
     level: Array
     """Whether it has stayed within rounding at this scale."""
-    wall: Array
-    """The position of the nearest point that was clearly higher, though not as on a parabola, or −1."""
+    wall: tuple[Array, Array]
+    """The round and place of the nearest point that was clearly higher, though not as on a parabola, or −1."""
     lower: Array
     """A gradient step from the last point."""
 
@@ -70,7 +73,7 @@ def look(problem: Problem, point: Point, ways: Ways, noise: Array, saddle: Array
     """
 
     def evaluate(seen: Probe) -> Probe:
-        (kind, place), side = jnp.divmod(seen.position, _ROUND), seen.position % 2
+        kind, place, side = seen.kind, seen.place, seen.place % 2
         new = problem.evaluate(problem.term.project(_trial(point.x, ways, seen)))
         value, move, change = problem.total(new), new.x - point.x, new.grad - point.grad
         rise, bend = value - point.value, tree.inner(move, change)
@@ -92,33 +95,38 @@ def look(problem: Problem, point: Point, ways: Ways, noise: Array, saddle: Array
             guide=jnp.where(falls, (1 - 2 * side).astype("int8"), seen.guide),
             parabolic=(seen.parabolic | (side == 0)) & parabolic,
             level=(seen.level | (side == 0)) & (abs(rise) + abs(bend) / 8 <= noise),
-            wall=jnp.where(wall & (not problem.convex), seen.position, seen.wall),
+            wall=tree.where(wall & (not problem.convex), (kind, place), seen.wall),
             lower=new.x - share * uphill,
         )
-        return seen._replace(position=_following(ways, seen, seen.value < point.value - ways.clear))
+        return _following(ways, seen, seen.value < point.value - ways.clear)
 
     no, zero, guide = jnp.array(False), jnp.int32(0), jnp.zeros_like(point.x, "int8")
-    first = zero + _ROUND * jnp.where(ways.along_axis, _AXIS, jnp.where(ways.along_way, _PLAIN, _DONE))
-    start = Probe(point.x, point.value, jnp.zeros(3, bool), no, zero, first, guide, no, no, zero - 1, point.x)
-    return jax.lax.while_loop(lambda seen: seen.position < _DONE * _ROUND, evaluate, start)
+    postponed = (ways.along_axis | ways.along_way) & (problem.hurried is not None and problem.hurried)
+    kind = zero + jnp.where(
+        postponed, _DONE, jnp.where(ways.along_axis, _AXIS, jnp.where(ways.along_way, _PLAIN, _DONE))
+    )
+    rose, wall = jnp.zeros(3, bool), (zero - 1, zero)
+    start = Probe(point.x, point.value, rose, no, zero, postponed, kind, zero, guide, no, no, wall, point.x)
+    return jax.lax.while_loop(lambda seen: seen.kind < _DONE, evaluate, start)
 
 
 def _trial(x: Array, ways: Ways, seen: Probe) -> Array:
-    """The point at the present position. The last round returns to the wall, on each side, and descends."""
-    valley, place = seen.position // _ROUND == _VALLEY, seen.position % _ROUND
-    at = jnp.where(valley, seen.wall // 2 * 2 + place // _DESCENT, seen.position)
-    kind, t = at // _ROUND, (1 - 2 * (at % 2)) * jnp.exp2(-2 * (at % _ROUND // 2).astype(x.dtype))
-    weights = jnp.where(kind == _GUIDED, seen.guide.astype(x.dtype), random(x.size, x.dtype, at // 2))
+    """The next point. The last round returns to the wall, on each side, and descends."""
+    valley, at_wall = seen.kind == _VALLEY, (seen.wall[0], seen.wall[1] // 2 * 2 + seen.place // _DESCENT)
+    kind, place = tree.where(valley, at_wall, (seen.kind, seen.place))
+    t = (1 - 2 * (place % 2)) * jnp.exp2(-2 * (place // 2).astype(x.dtype))
+    mix = random(x.size, x.dtype, (kind * _ROUND + place) // 2)
+    weights = jnp.where(kind == _GUIDED, seen.guide.astype(x.dtype), mix)
     along = jnp.where(kind == _AXIS, ways.axis, ways.way * jnp.where(kind == _PLAIN, 1, weights))
-    return jnp.where(valley & (place % _DESCENT > 0), seen.lower, x + t * along)
+    return jnp.where(valley & (seen.place % _DESCENT > 0), seen.lower, x + t * along)
 
 
-def _following(ways: Ways, seen: Probe, escaped: Array) -> Array:
-    """The next position: in this round, or at the start of the next that has something to show."""
-    kind, place = jnp.divmod(seen.position, _ROUND)
+def _following(ways: Ways, seen: Probe, escaped: Array) -> Probe:
+    """Move on: in this round, or to the start of the next that has something to show."""
+    kind, place = seen.kind, seen.place
     settled = (place % 2 == 1) & (seen.parabolic | seen.level | (place == _ROUND - 1))
     over = jnp.where(kind == _VALLEY, place == 2 * _DESCENT - 1, settled)
     later = jnp.where(jnp.any(seen.guide != 0) & (kind == _PLAIN), _GUIDED, jnp.where(seen.parabolic, _VALLEY, _RANDOM))
     later = jnp.where(kind == _AXIS, jnp.where(ways.along_way, _PLAIN, _VALLEY), jnp.maximum(later, kind + 1))
-    later += (later == _VALLEY) & ((seen.wall < 0) | escaped)
-    return jnp.where(over, later * _ROUND, seen.position + 1).astype("int32")
+    later += (later == _VALLEY) & ((seen.wall[0] < 0) | escaped)
+    return seen._replace(kind=jnp.where(over, later, kind).astype("int32"), place=jnp.where(over, 0, place + 1))

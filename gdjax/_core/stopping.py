@@ -48,6 +48,7 @@ class Finding(NamedTuple):
     escaped: Array
     """A lower value was found than the model foresaw, and the line leads there."""
     postponed: Array
+    """No verdict: it needs a probe, for which a hurried lane has no time."""
     products: Array
 
 
@@ -72,18 +73,14 @@ def examine(
 
     # What f changes by if each entry of x changes by its own size. No minimiser at 0 is ever reached to a
     # relative accuracy, so the start lends a scale, far below any digit of its own.
-    size, origin, left = (tree.inner(v, hessian.bends * v) for v in (x, start.x, step.error))
+    size, origin = (tree.inner(v, hessian.bends * v) for v in (x, start.x))
     exact = decrement <= 16 * eps**2 * (size + eps**2 * origin)
     within = step.error <= tol * (abs(x) + hessian.neighbours(x, tol)) + eps**2 * abs(start.x)
     close = jnp.all(within) & (exact | (decrement <= tol * drop + noise))
     # Rounding in the gradient, magnified by the condition number, leaves a decrement below both of these.
     floor = 64 * eps**2 * (size + origin + abs(point.value))
     faint = decrement <= floor + jnp.minimum(eps * (size + tree.abs_dot(point.grad, x)), noise + eps * drop)
-    # Where H is singular to rounding, a shift cuts the step short. If the run has gained by going a long way at such
-    # slight curvature, those directions are not flat, and the slope that the step leaves must be rounding error too.
-    slope = (step.solution.shift / hessian.error) ** 2 * (left - 64 * eps**2 * size)
-    ventured = (1024 * eps * travel > drop) & (drop > noise) & (travel > 64 * (abs(point.value) + eps * size))
-    unresolved = ventured & (2 * slope > abs(point.value) + jnp.minimum(drop, eps * size / 8))
+    unresolved = _unresolved(problem, point, hessian, step, size, drop, travel, noise)
     sound = step.solution.solved & ~unresolved & jnp.isfinite(decrement + size + origin)
 
     # The model is blind at a saddle, and where f hardly curves: look at values there.
@@ -101,10 +98,6 @@ def examine(
         steps=step.steps,
         clear=128 * (noise + decrement + tol**2 * drop + 64 * eps**2 * size),
     )
-    postponed = jnp.array(False)
-    if problem.hurried is not None:
-        postponed = problem.hurried & (ways.along_axis | ways.along_way)
-        ways = ways._replace(along_axis=ways.along_axis & ~postponed, along_way=ways.along_way & ~postponed)
     probe = probing.look(problem, point, ways, noise, saddle)
 
     escaped = probe.value < point.value - noise - jnp.where(saddle, 0, decrement)
@@ -116,9 +109,29 @@ def examine(
     # On a boundary, the ways down from a saddle may all lead out of the set.
     sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down) & (not problem.convex))
     products = hessian.products + step.solution.products + probe.evals + (not (dense or problem.convex))
-    return Finding(
-        step._replace(line=line), close & sound, exact, faint & sound, plateau & ~escaped, escaped, postponed, products
-    )
+    step, plateau = step._replace(line=line), plateau & ~escaped
+    return Finding(step, close & sound, exact, faint & sound, plateau, escaped, probe.postponed, products)
+
+
+def _unresolved(
+    problem: Problem,
+    point: Point,
+    hessian: curvature.Dense | curvature.Krylov,
+    step: newton.Newton,
+    size: Array,
+    drop: Array,
+    travel: Array,
+    noise: Array,
+) -> Array:
+    """Whether the step may have missed a way down, because H is singular to rounding and a shift cut it short.
+
+    If the run has gained by going a long way at such slight curvature, those directions are not flat, and the slope
+    that the step leaves must be rounding error too. `size` and `travel` are squared lengths, of x and of that way.
+    """
+    eps, left = problem.eps, tree.inner(step.error, hessian.bends * step.error)
+    slope = (step.solution.shift / hessian.error) ** 2 * (left - 64 * eps**2 * size)
+    ventured = (1024 * eps * travel > drop) & (drop > noise) & (travel > 64 * (abs(point.value) + eps * size))
+    return ventured & (2 * slope > abs(point.value) + jnp.minimum(drop, eps * size / 8))
 
 
 def _blind_spots(

@@ -268,15 +268,15 @@ class Minimizer(Node):
 
 
 def _sizes(s: Array, x: Array, terms: Array) -> tuple[Array, Array, Array]:
-    """max|s|, max|x| and Σ|terms|, in one pass unless they are so long that vector instructions matter more."""
-    if x.size > 2**14:
-        return tree.max_abs(s), tree.max_abs(x), jnp.sum(abs(terms))
-    zero = jnp.zeros((), x.dtype)
+    """max|s|, max|x| and Σ|terms|, in one pass. Sizes are ordered as their bits are, and integers compare faster."""
+    bits, real = jnp.zeros((), f"int{8 * x.dtype.itemsize}"), jnp.zeros((), x.dtype)
 
     def combine(a: Any, b: Any) -> tuple[Array, Array, Array]:
         return jnp.maximum(a[0], b[0]), jnp.maximum(a[1], b[1]), a[2] + b[2]
 
-    return jax.lax.reduce((abs(s), abs(x), abs(terms)), (zero, zero, zero), combine, (0,))
+    sizes = abs(s).view(bits.dtype), abs(x).view(bits.dtype), abs(terms)
+    stride, length, total = jax.lax.reduce(sizes, (bits, bits, real), combine, (0,))
+    return stride.view(x.dtype), length.view(x.dtype), total
 
 
 def _first_try(line: Line, point: Point, start: Point) -> Array:

@@ -43,11 +43,11 @@ def is_moderate(squares: Array) -> Array:
 def until_moderate(
     v: PyTree, attempt: Attempt, carry: PyTree, passes: int, flag: bool = False
 ) -> tuple[Array, Array, Array, PyTree]:
-    """Repeat `squares, flag, carry = attempt(scale, scale·v, last, flag, carry)` until the squares were moderate
-    `passes` times.
+    """Repeat an attempt on v, scaled anew each time, until its squares were moderate `passes` times.
 
-    The scale starts at 1, and `last` says that no other will be tried. Returns the last scale, squares, flag and
-    carry, which have no derivatives. The leaves of v have one precision.
+    The call is `squares, flag, carry = attempt(scale, scale·v, last, flag, carry)`. The scale starts at 1, and `last`
+    says that no other will be tried. Returns the last scale, squares, flag and carry, which have no derivatives.
+    The leaves of v have one precision.
     """
     v, short = jax.lax.stop_gradient(v), is_short(v)
 
@@ -70,5 +70,9 @@ def until_moderate(
 
 def norm(x: PyTree) -> Array:
     """`tree.norm` on Auto axes."""
-    scale, squares, *_ = until_moderate(tree.promote(x), lambda _, v, __, flag, ___: (*dots(v, v), flag, None), None, 1)
+
+    def attempt(scale: Array, v: PyTree, last: Array, flag: Array, carry: None) -> tuple[Array, Array, None]:
+        return dots(v, v)[0], flag, carry
+
+    scale, squares, *_ = until_moderate(tree.promote(x), attempt, None, 1)
     return numerics.with_derivative(jnp.sqrt(squares) / scale, tree.norm(x))

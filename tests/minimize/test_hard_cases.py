@@ -339,3 +339,15 @@ def test_slow_lanes_among_many_get_all_their_steps():
     r = jax.vmap(solve)(np.where(slow, 1e4, 0.1))
     assert np.all(r.converged) and r.steps[slow].min() > 5 * r.steps[~slow].max()
     np.testing.assert_allclose(r.x, np.ones((5000, 2)), rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_lanes_among_many_leave_their_saddles():
+    def solve(y):
+        return gdjax.minimize(lambda x: (x[0] - 1) ** 2 + (x[1] ** 2 - 1) ** 2, jnp.array([3, y]))
+
+    run = jax.jit(jax.vmap(solve))
+    for one_in in (50, 2, 1):  # From y = 0 the gradient leads to the saddle (1, 0).
+        r = run(np.where(np.arange(5000) % one_in, 2.0, 0.0))
+        assert np.all(r.converged)
+        np.testing.assert_allclose(abs(r.x), np.ones((5000, 2)), rtol=1e-3)
