@@ -157,7 +157,14 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array) -> Array:
 
     linear = jax.linearize(lambda x: residual(problem, x), x)[1]
     right = differentiate(lambda moved: residual(moved, x), problem, moving)
-    return -unit * jax.lax.custom_linear_solve(lambda v: linear(unit * v), right, solver(False), solver(True))
+    velocity = -unit * jax.lax.custom_linear_solve(lambda v: linear(unit * v), right, solver(False), solver(True))
+    if not problem.traits.may_have_kinks:
+        return velocity
+    # A minimiser on a kink moves with it, and no derivative of f tells how. The gradient jumps there.
+    grads = point.grad, jax.lax.stop_gradient(problem).evaluate(at).grad
+    beside, here = (fixed.term.prox(at - steps * grad, steps) for grad in grads)
+    smooth = tree.norm((beside - here) / unit) <= problem.eps ** (1 / 3) * tree.norm(sizes / unit)
+    return _guarded(smooth, velocity, moving)
 
 
 @jax.custom_jvp
@@ -168,21 +175,25 @@ def only_if(sound: Array, outputs: PyTree, inputs: PyTree = None) -> PyTree:
 
 def _only_if_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[PyTree, PyTree]:
     outputs, moving = only_if(*primals), moving_leaves(tangents[1])
+    leaves, treedef = jax.tree.flatten(outputs)
+    changes = [moving.get(i, jnp.zeros_like(leaf)) for i, leaf in enumerate(leaves)]
+    return outputs, jax.tree.unflatten(treedef, _guarded(primals[0], changes, moving_leaves(tangents[2])))
+
+
+def _guarded(sound: Array, changes: PyTree, causes: dict[int, Array]) -> PyTree:
+    """The tangents `changes`, or NaN. An output that nothing depends on spoils no gradient."""
     # This 0 ties every output to every input, so that reverse mode carries the NaN all the way back.
-    zero = 0 * sum((jnp.sum(v.real) for v in moving_leaves(tangents[2]).values()), jnp.float32(0))
+    zero = 0 * sum((jnp.sum(v.real) for v in causes.values()), jnp.float32(0))
 
     def guard(v: Array) -> Array:
-        """The identity, or NaN. An output that nothing depends on spoils no gradient."""
         return jax.lax.custom_linear_solve(
             lambda v: v,
             v + zero.astype(v.dtype),
-            lambda _, v: jnp.where(primals[0], v, jnp.nan),
-            lambda _, v: jnp.where(primals[0] | (v == 0), v, jnp.nan),
+            lambda _, v: jnp.where(sound, v, jnp.nan),
+            lambda _, v: jnp.where(sound | (v == 0), v, jnp.nan),
         )
 
-    leaves, treedef = jax.tree.flatten(outputs)
-    tainted = [guard(moving.get(i, jnp.zeros_like(leaf))) for i, leaf in enumerate(leaves)]
-    return outputs, jax.tree.unflatten(treedef, tainted)
+    return jax.tree.map(guard, changes)
 
 
 only_if.defjvp(_only_if_jvp, symbolic_zeros=True)

@@ -60,22 +60,28 @@ class Search(NamedTuple):
     low: Array
     high: Array
     trials: Array
+    walled: Array
+    """Whether `high` is outside the domain of f, and not just on the boundary of the set."""
 
     @classmethod
     def begin(cls, like: Array) -> "Search":
         zero = jnp.zeros_like(like)
-        return cls(zero + 1, zero, zero + jnp.inf, zero)
+        return cls(zero + 1, zero, zero + jnp.inf, zero, jnp.array(False))
 
 
 class Outcome(NamedTuple):
     accepted: Array
     failed: Array
+    poor: Array
+    """Whether the step was taken for want of a good one."""
     change: Array
     """In value, from slopes if the values cannot tell."""
     search: Search
 
 
-def judge(line: Line, search: Search, rise: Array, bend: Array, noise: Array, moved: Array, grow: Array) -> Outcome:
+def judge(
+    line: Line, search: Search, rise: Array, bend: Array, noise: Array, moved: Array, grow: Array, kinks: bool
+) -> Outcome:
     """Accept the trial at `search.t`, choose the next, or give up.
 
     Args:
@@ -84,12 +90,15 @@ def judge(line: Line, search: Search, rise: Array, bend: Array, noise: Array, mo
         noise: the rounding error of a value.
         moved: whether the trial differs from x.
         grow: whether a step that leaves the slope as steep as it was should be made longer.
+        kinks: whether f may have kinks, and the method can learn from a step that gains nothing.
     """
-    t, low, high, trials = search
+    t, low, high, trials, walled = search
     finite = jnp.isfinite(rise) & jnp.isfinite(bend)
     change = jnp.where(abs(rise) <= noise, t * (line.slope + bend / 2), rise)
     lower = finite & (change <= line.allowance + _DECREASE * t * line.slope)
-    short = lower & grow & (bend < (_FLATTENING - 1) * line.slope) & (t > low)
+    # Near a barrier the slope flattens only at the very edge, from which there is no quick way back.
+    room = jnp.where(walled, high > 4 * t, line.target is None)
+    short = lower & grow & room & (bend < (_FLATTENING - 1) * line.slope) & (t > low)
     low, high = jnp.where(short, t, low), jnp.where(lower, high, t)
 
     # Interpolate, within limits that widen with each trial: a first guess may be in the wrong units.
@@ -103,6 +112,10 @@ def judge(line: Line, search: Search, rise: Array, bend: Array, noise: Array, mo
     # Out of trials or of room, fall back on the longest step that descended, if the values agree that it did.
     spent = (trials >= _MOST_TRIALS) | (following <= low) | (following >= high)
     done = lower & ~short & ((t != search.low) | (rise < 0))
+    # On a kink, no step may descend. One just across it costs nothing, and shows the method where the kink runs.
+    idle = (trials >= 2) & (abs(rise) <= noise) & kinks
+    done |= idle & (bend > -line.slope)
     failed = ~done & ((t == search.low) | (spent & (low == 0))) | (~moved & (done | (high < jnp.inf)))
-    search = Search(jnp.where(spent, low, following), low, high, trials + 1)
-    return Outcome(done & moved, failed, change, search)
+    walled = jnp.where(lower, walled, ~finite & ((line.target is None) | (t < 1)))
+    search = Search(jnp.where(spent, low, following), low, high, trials + 1, walled)
+    return Outcome(done & moved, failed, idle | (trials >= _MOST_TRIALS), change, search)

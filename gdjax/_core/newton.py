@@ -88,6 +88,12 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
     def residual(move: Array, grad: Array) -> Array:
         return fixed_point_residual(term, x + unit * move, grad, unit)
 
+    def ascent(target: Array) -> tuple[Array, Array, Array]:
+        """A bound on the slope of f + h towards the target, the part of it that is due to h, and its rounding error."""
+        there, here = term.value(target), term.value(x)
+        noise = 4 * problem.eps * (jnp.sum(abs(point.grad * x) + abs(point.grad * target)) + there + here)
+        return tree.inner(point.grad, target - x) + (there - here), there - here, noise
+
     def improve(model: _Model) -> _Model:
         move, grad = model.move, model.grad
         z = x + unit * move - unit * grad
@@ -105,13 +111,17 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
         solution = solution._replace(solved=solution.solved | (tree.norm(right) <= rounding / 16))
         delta = face(solution.x) - r
         change = hessian(delta)
+        # A weak penalty changes the residual by less than rounding, though the step crosses its kink and climbs.
+        full = x + unit * (move + delta)
+        slope, due_to_h, noise = ascent(full)
+        climbs = jnp.minimum(slope, due_to_h - tree.inner(term.slope(x), full - x)) > noise
 
         def bisect(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
             """Find where the envelope stops falling. Ending just past it makes the blocking constraint active."""
             low, high, trials, _ = carry
             t = jnp.where(trials == 0, 1, jnp.sqrt(low * high))
             left = residual(move + t * delta, grad + t * change)
-            arrived = (trials == 0) & (tree.norm(left) <= 0.1 * tree.norm(r) + rounding)
+            arrived = (trials == 0) & ~climbs & (tree.norm(left) <= 0.1 * tree.norm(r) + rounding)
             falling = arrived | (tree.inner(left, delta - change) < 0)
             return jnp.where(falling, t, low), jnp.where(falling, high, t), trials + 1, arrived
 
@@ -134,9 +144,7 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
     target = backward(x + unit * (model.move - model.grad))
     direction = target - x
     bend = tree.inner(model.move, model.grad - unit * point.grad)
-    penalties = term.value(target), term.value(x)
-    slope = tree.inner(point.grad, direction) + penalties[0] - penalties[1]
-    noise = 4 * problem.eps * (jnp.sum(abs(point.grad * x) + abs(point.grad * target)) + penalties[0] + penalties[1])
+    slope, _, noise = ascent(target)
     # At the model's minimiser the slope is at most −dᵀHd, which is known when the slope is lost in rounding.
     slope = jnp.where(abs(slope) <= noise, -abs(bend), slope)
     # On a curved boundary, a concave f climbs along the chord before it falls. What counts is the end.

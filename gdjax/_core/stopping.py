@@ -20,19 +20,21 @@ class Drift(NamedTuple):
     value: Array
     size: Array
     spurts: Array
+    gain: Array
+    """That of the last spurt."""
 
     @classmethod
     def at(cls, point: Point) -> "Drift":
-        return cls(point.value, tree.max_abs(point.x), jnp.int32(0))
+        return cls(point.value, tree.max_abs(point.x), jnp.int32(0), jnp.zeros_like(point.value))
 
     def update(self, point: Point, start: Point) -> "Drift":
-        now = self.at(point)
-        futile = self.value - point.value < 0.03 * jnp.minimum(abs(point.value), start.value - point.value)
-        return tree.where(now.size > 1.5 * self.size, now._replace(spurts=futile * (self.spurts + 1)), self)
+        now, gain = self.at(point), self.value - point.value
+        futile = gain < 0.03 * jnp.minimum(abs(point.value), start.value - point.value)
+        return tree.where(now.size > 1.5 * self.size, now._replace(spurts=futile * (self.spurts + 1), gain=gain), self)
 
-    @property
-    def endless(self) -> Array:
-        return self.spurts >= 3
+    def is_endless(self, decrement: Array, eps: float) -> Array:
+        """A valley has a bottom after all if what is left to gain vanishes beside the last gain."""
+        return (self.spurts >= 3) & ~(decrement < eps * self.gain)
 
 
 class Finding(NamedTuple):

@@ -54,12 +54,16 @@ class State(NamedTuple):
     """Kept for methods that may step uphill."""
     noise: Array
     """Rounding error in values that a line search revealed."""
+    on_edge: Array
+    """Whether a line search found the domain of f to end within rounding of x."""
     line: Line
     search: Search
     on_newton: Array
     """Whether the line is a Newton step."""
     trusted: Array
     """Whether the last Newton step was about right, which it is not among kinks."""
+    poor_steps: Array
+    """Since the last measurement."""
     memory: Any
     review: Review
 
@@ -109,10 +113,12 @@ class Minimizer(Node):
             start=point,
             best=None if self.method.monotone else point,
             noise=zero,
+            on_edge=no,
             line=line,
             search=Search.begin(zero),
             on_newton=no,
             trusted=no,
+            poor_steps=count,
             memory=self.method.init(point, step_size),
             review=Review(
                 point.value, zero + jnp.inf, count, period, due, rest, zero, zero - 1, count, stopping.Drift.at(point)
@@ -156,16 +162,10 @@ class Minimizer(Node):
         s, y = new.x - old.x, new.grad - old.grad
         stride, length, terms = _sizes(s, new.x, old.grad * old.x)
         rise, bend, noise = new.value - old.value, tree.inner(y, line.direction), self._noise(state, terms)
-        huge = float(jnp.finfo(t.dtype).max) ** 0.75
-        plunges = rise < -1e3 * abs(old.value)
-        runaway = (new.value < -huge + jnp.minimum(1e3 * state.start.value, 0)) | ((stride > huge) & plunges)
-        rise = jnp.where((stride > huge) & ~runaway, jnp.inf, rise)
-        if problem.traits.may_underflow and not problem.traits.may_have_kinks:
-            # A leap to where a slope underflows may have crossed a valley, and would leave no way back.
-            stranded = (new.grad == 0) & (old.grad != 0) & (abs(s) > abs(old.x) + abs(state.start.x))
-            rise = jnp.where(jnp.any(stranded), jnp.inf, rise)
-        grow = problem.free & (self.method.monotone | state.on_newton) & ~runaway
-        outcome = line_search.judge(line, state.search, rise, bend, noise, stride > 0, grow)
+        rise, runaway = self._discounted(state, new, rise, stride)
+        grow = (self.method.monotone | state.on_newton) & ~runaway
+        kinks = problem.traits.may_have_kinks and self.method.monotone
+        outcome = line_search.judge(line, state.search, rise, bend, noise, stride > 0, grow, kinks)
 
         accepted = outcome.accepted
         point, step = tree.where(accepted, new, old), state.step + accepted
@@ -174,17 +174,23 @@ class Minimizer(Node):
         short = stride <= jnp.maximum(state.review.rest, 8 * problem.eps) * length
         slight = jnp.where(short, self.tol * (state.start.value - point.value) + noise, problem.eps * noise)
         confirmed = (state.search.trials == 0) & state.on_newton & (abs(bend - state.review.bend) <= state.review.claim)
+        poor_steps = state.poor_steps + (accepted & outcome.poor)
+        stuck = outcome.failed | (accepted & ~(proposal.slope < 0)) | _toils(poor_steps, state.review.period, s.size)
         endings = [
             (confirmed, Status.CONVERGED),
             (accepted & runaway, Status.DIVERGED),
             (step >= self.max_steps, Status.MAX_STEPS),
-            (outcome.failed | (accepted & ~(proposal.slope < 0)), _STUCK),
+            (stuck, _STUCK),
             (accepted & (-proposal.slope <= slight), _RESTING),
+            # Only Newton steps keep clear of a barrier.
+            (accepted & state.search.walled & (self.strategy.dense and self.method.buys_curvature), _DUE),
         ]
         # A small rise that the slopes at both ends are far from explaining is rounding error. A large one is a jump.
         unexplained = (state.search.trials > 0) & (rise > 8 * t * (abs(line.slope) + abs(bend)))
         rounded = unexplained & (rise < problem.eps**0.5 * (abs(old.value) + abs(state.start.value)))
         revealed = jnp.maximum(state.noise, jnp.where(rounded, 4 * rise, 0))
+        on_edge = outcome.search.walled & ~accepted & (stride <= 64 * problem.eps * length)
+        gained = accepted & (rise < -noise)
         best = state.best and tree.where(point.value < state.best.value, point, state.best)
         return state._replace(
             step=step,
@@ -192,13 +198,27 @@ class Minimizer(Node):
             evals=state.evals + 1,
             point=point,
             best=best,
-            noise=jnp.where(accepted & (rise < -noise), 0, revealed),
+            noise=jnp.where(gained, 0, revealed),
+            on_edge=(state.on_edge | on_edge) & ~gained,
             line=tree.where(accepted, proposal, line),
             search=tree.where(accepted, Search.begin(t), outcome.search),
             on_newton=state.on_newton & ~accepted,
             trusted=jnp.where(state.on_newton, accepted & (state.search.trials <= 1), state.trusted),
+            poor_steps=poor_steps,
             memory=memory,
         )
+
+    def _discounted(self, state: State, new: Point, rise: Array, stride: Array) -> tuple[Array, Array]:
+        """The rise to a trial, made huge if there would be no way back from it, and whether f has no lower bound."""
+        old, traits, most = state.point, self.problem.traits, float(jnp.finfo(rise.dtype).max)
+        huge, plunges = most**0.75, rise < -1e3 * abs(old.value)
+        runaway = (new.value < -huge + jnp.minimum(1e3 * state.start.value, 0)) | ((stride > huge) & plunges)
+        lost = (stride > huge) & ~runaway
+        if traits.may_underflow and not traits.may_have_kinks:
+            # A leap to where a slope underflows may have crossed a valley.
+            leap = abs(new.x - old.x) > abs(old.x) + abs(state.start.x)
+            lost |= jnp.any((new.grad == 0) & (old.grad != 0) & leap)
+        return jnp.where(lost, most, rise), runaway
 
     def _review(self, state: State) -> State:
         """Measure the curvature, judge the point, and set out along the Newton step."""
@@ -215,19 +235,23 @@ class Minimizer(Node):
         kinked = problem.traits.may_have_kinks & ~state.trusted
         gain = last.value - point.value
         crawling = self.strategy.gives_way & kinked & (gain < 0.01 * newton.decrement)
+        slight = gain < 1e-5 * jnp.minimum(abs(point.value), state.start.value - point.value)
+        crawling |= _toils(state.poor_steps, last.period, point.x.size) & slight
         progress = ((gain > noise) & ~crawling) | ((newton.decrement < last.decrement / 4) & ~newton.solution.saddle)
         idle = jnp.where(progress, 0, last.idle + jnp.where(due & ~crawling & ~found.faint, 1, 4))
         drift = last.drift.update(point, state.start)
-        # A start may sit on a sharp bend that one real step would leave behind. In a valley too flat for the dtype,
-        # luck may shorten a step.
-        close = found.close & (state.evals > 1) & ~(drift.endless & (newton.solution.weakest < 32 * problem.eps))
+        endless = drift.is_endless(newton.decrement, problem.eps)
+        # In a valley too flat for the dtype, luck may shorten a step. On the edge of a barrier, its curvature drowns
+        # all other. A start may sit on a sharp bend that one real step would leave behind.
+        blind = (endless | state.on_edge) & (newton.solution.weakest < 64 * problem.eps)
+        close = found.close & ~blind & (state.evals > 1)
         spent = state.evals + last.products > self.strategy.budget
         # A decrement that grows may be the way out of a saddle. If nothing ever comes of it, it was rounding.
         steady = (newton.decrement <= 16 * last.decrement) | (idle >= _PATIENCE)
         endings = [
             (found.postponed, Status.MAX_STEPS),
             (close & jnp.all(newton.line.direction == 0), Status.CONVERGED),
-            (found.faint & ~progress & ~drift.endless & steady, Status.CONVERGED),
+            (found.faint & ~progress & ~endless & ~blind & steady, Status.CONVERGED),
             (found.plateau | (idle >= _PATIENCE) | (spent & ~close), Status.STALLED),
         ]
 
@@ -253,6 +277,7 @@ class Minimizer(Node):
             line=line,
             search=Search.begin(noise)._replace(t=jnp.where(leaps, _first_try(line, point, state.start), 1)),
             on_newton=on_newton,
+            poor_steps=jnp.zeros_like(state.poor_steps),
             memory=self.method.absorb(state.memory, newton, use),
             review=Review(
                 value, decrement, idle, period, state.step + period, rest, newton.bend, claim, products, drift
@@ -265,6 +290,11 @@ class Minimizer(Node):
             return state.point
         higher = (state.status != int(Status.CONVERGED)) & (state.point.value > state.best.value)
         return tree.where(higher, state.best, state.point)
+
+
+def _toils(poor_steps: Array, period: Array, n: int) -> Array:
+    """Whether the poor steps fill the time between measurements, or are more than it takes to learn n kinks."""
+    return poor_steps >= jnp.minimum(period, 5 + 2 * min(n, 100))
 
 
 def _sizes(s: Array, x: Array, terms: Array) -> tuple[Array, Array, Array]:
