@@ -131,6 +131,17 @@ def test_a_solve_that_stops_short_at_kinks_has_a_nan_derivative(jacobian):
     assert np.all(np.isnan(jax.jit(jacobian(median))(jnp.array([1.0, 2.0, 7.0]))))
 
 
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+@pytest.mark.slow
+def test_a_minimiser_on_a_kink_has_a_nan_derivative(jacobian):
+    def median(c):
+        r = gdjax.minimize(lambda x: jnp.sum(jnp.maximum(c - x, x - c)), 2.0)
+        return r.x, r.converged
+
+    derivative, converged = jax.jit(jacobian(median, has_aux=True))(jnp.array([1.0, 2.0, 7.0]))
+    assert converged and np.all(np.isnan(derivative))
+
+
 def test_an_exact_hit_where_autodiff_sees_no_curvature():
     velocity = jax.jacfwd(lambda t: gdjax.minimize(lambda z: abs(z - t * (1 + 2j)) ** 2, 1 + 2j).x)(1.0)
     assert complex(velocity) == pytest.approx(1 + 2j, rel=1e-5)

@@ -283,6 +283,18 @@ def test_power_laws_that_run_off_towards_a_logarithm_are_not_convergence():
         assert r.x[1] < 0 and not r.converged  # The fit improves for ever as the power rises to 0.
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::gdjax.ConvergenceWarning")
+def test_an_exact_fit_with_a_term_to_spare_converges():
+    t = np.linspace(0, 5, 40)
+
+    def f(p):
+        return jnp.sum((p[0] * jnp.exp(-p[1] * t) + p[2] * jnp.exp(-p[3] * t) + p[4] - 2 * np.exp(-t) - 0.3) ** 2)
+
+    runs = [gdjax.minimize(f, x0) for x0 in np.random.default_rng(0).uniform(0.2, 3, (100, 5))]
+    assert all(r.value < 1e-9 for r in runs) and sum(bool(r.converged) for r in runs) >= 93
+
+
 def squares(w, X, y):
     return jnp.mean((X @ w - y) ** 2)
 

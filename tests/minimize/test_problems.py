@@ -87,14 +87,20 @@ def test_sets_and_penalties_on_correlated_features_in_mixed_units(term, n, preci
             assert term not in ("orthant", "l1 ball", "lasso") or np.any(r.x == 0)
 
 
-@pytest.mark.slow
-def test_a_lasso_that_products_alone_cannot_solve_in_float32():
-    rng = np.random.default_rng(3)
+def raw_lasso(seed):
+    rng = np.random.default_rng(seed)
     X = np.cumsum(rng.normal(size=(400, 100)), axis=1) / 3 + rng.uniform(0, 10, 100)
-    y, w = X @ (rng.normal(size=100) * (rng.random(100) < 0.3)) + rng.normal(size=400), cp.Variable(100)
+    y = X @ (rng.normal(size=100) * (rng.random(100) < 0.3)) + rng.normal(size=400)
     X = X * 10 ** rng.uniform(-2, 3, 100)
+    return X, y, gdjax.minimize(gdjax.objectives.LeastSquares(X, y), np.zeros(100), penalty=penalties.L1(5))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::gdjax.ConvergenceWarning")
+def test_a_lasso_that_products_alone_cannot_solve_in_float32():
+    assert sum(bool(raw_lasso(seed)[2].converged) for seed in range(30)) >= 26
+    (X, y, r), w = raw_lasso(3), cp.Variable(100)
     least = cp.Problem(cp.Minimize(cp.sum_squares(X @ w - y) + 5 * cp.norm1(w))).solve(cp.CLARABEL)
-    r = gdjax.minimize(gdjax.objectives.LeastSquares(X, y), np.zeros(100), penalty=penalties.L1(5))
     assert r.converged and r.value == pytest.approx(least, rel=1e-4)
 
 
@@ -150,6 +156,49 @@ def test_kinked_objectives_come_within_a_thousandth(loss, term, n, method):
     with kinks():
         r = gdjax.minimize(f, np.zeros(n), method=method, **options)
     assert r.value == pytest.approx(least, rel=1e-5 if r.converged else 1e-3)
+
+
+@pytest.mark.parametrize("constraint", [None, sets.NonNegative()])
+@pytest.mark.slow
+def test_a_minimax_fit_to_raw_features_does_not_stop_on_the_first_kink(constraint):
+    for seed in range(12):
+        rng, w = np.random.default_rng(seed), cp.Variable(4, nonneg=constraint is not None)
+        X = np.column_stack([np.ones(99), rng.uniform(20, 80, 99), rng.lognormal(10, 0.5, 99), rng.random(99) < 0.4])
+        y = X @ [5e4, 800, 2, 1e4] + 1e4 * rng.standard_t(2, 99)
+        least = 1e4 * cp.Problem(cp.Minimize(cp.norm_inf(X / X.max(0) @ w - y / 1e4))).solve(cp.CLARABEL)
+        with kinks():
+            r = gdjax.minimize(lambda w, X, y: abs(X @ w - y).max(), np.zeros(4), args=(X, y), constraint=constraint)
+        assert r.value == pytest.approx(least, rel=1e-3) and r.steps < 5000, seed
+
+
+def precision(n, seed, **options):
+    """The likelihood of a Gaussian's precision matrix, on raw columns: a run, and the least value."""
+
+    def f(x, S):
+        T = jnp.zeros_like(S).at[np.tril_indices(n)].set(x)
+        T += jnp.tril(T, -1).T
+        return jnp.sum(S * T) - 2 * jnp.sum(jnp.log(jnp.diag(jnp.linalg.cholesky(T))))
+
+    rng = np.random.default_rng(seed)
+    S = np.cov((rng.normal(size=(60, n)) @ (np.eye(n) + 0.3 * rng.normal(size=(n, n))) * 10 ** rng.uniform(-1, 3, n)).T)
+    x0 = np.eye(n)[np.tril_indices(n)]
+    return gdjax.minimize(f, x0, args=(S,), max_steps=2000, **options), n + np.linalg.slogdet(S)[1]
+
+
+@pytest.mark.parametrize("penalty", [None, penalties.L2(1e-9)])
+@pytest.mark.slow
+def test_a_run_keeps_clear_of_a_barrier(dtype, penalty):
+    for seed in range(6):
+        r, least = precision(8, seed, penalty=penalty)
+        assert r.converged and r.value == pytest.approx(least, abs=0.01) and r.steps < 1000, seed
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::gdjax.ConvergenceWarning")
+def test_a_run_that_is_caught_on_a_barrier_claims_nothing():
+    for seed in range(16):
+        r, least = precision(16, seed)
+        assert not r.converged or r.value == pytest.approx(least, abs=0.01), seed
 
 
 @pytest.mark.slow
