@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import gdjax
@@ -140,6 +141,15 @@ def test_a_minimiser_on_a_kink_has_a_nan_derivative(jacobian):
 
     derivative, converged = jax.jit(jacobian(median, has_aux=True))(jnp.array([1.0, 2.0, 7.0]))
     assert converged and np.all(np.isnan(derivative))
+
+
+@pytest.mark.slow
+def test_rounding_near_zero_is_not_taken_for_a_kink():
+    def location(y):
+        return gdjax.minimize(lambda x: jnp.sum(optax.huber_loss(x - y, delta=10.0)), 1.0).x
+
+    y = np.random.default_rng(1).normal(size=(500, 40))
+    np.testing.assert_allclose(jax.vmap(jax.grad(location))(y - y.mean(1, keepdims=True) + 1e-7), 1 / 40, rtol=1e-3)
 
 
 def test_an_exact_hit_where_autodiff_sees_no_curvature():

@@ -163,8 +163,8 @@ def _velocity(problem: Problem, moving: dict[int, Array], x: Array) -> Array:
     # A minimiser on a kink moves with it, and no derivative of f tells how. The gradient jumps there.
     grads = point.grad, jax.lax.stop_gradient(problem).evaluate(at).grad
     beside, here = (fixed.term.prox(at - steps * grad, steps) for grad in grads)
-    smooth = tree.norm((beside - here) / unit) <= problem.eps ** (1 / 3) * tree.norm(sizes / unit)
-    return _guarded(smooth, velocity, moving)
+    rounding = problem.eps ** (1 / 3) * tree.norm(sizes / unit) + 256 * problem.eps * jnp.sqrt(abs(point.value))
+    return _guarded(tree.norm((beside - here) / unit) <= rounding, velocity, moving)
 
 
 @jax.custom_jvp

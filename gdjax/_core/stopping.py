@@ -32,9 +32,9 @@ class Drift(NamedTuple):
         futile = gain < 0.03 * jnp.minimum(abs(point.value), start.value - point.value)
         return tree.where(now.size > 1.5 * self.size, now._replace(spurts=futile * (self.spurts + 1), gain=gain), self)
 
-    def is_endless(self, decrement: Array, eps: float) -> Array:
-        """A valley has a bottom after all if what is left to gain vanishes beside the last gain."""
-        return (self.spurts >= 3) & ~(decrement < eps * self.gain)
+    def is_endless(self, found: "Finding", eps: float) -> Array:
+        """A valley has a bottom after all if the step is within `tol`, and gains nothing beside the last spurt."""
+        return (self.spurts >= 3) & ~(found.close & (found.newton.decrement < eps * self.gain))
 
 
 class Finding(NamedTuple):
@@ -108,11 +108,8 @@ def examine(
     # An entry that moved is stranded if f still rises on one side of it. Otherwise f has ceased to depend on it.
     stranded = jnp.any(dead & (x != start.x)) & jnp.any(probe.rose[:2]) & (not problem.traits.may_have_kinks)
     plateau = (jnp.all(dead) | stranded) & ~probe.enclosed & problem.traits.may_underflow
-    # Where an entry of an exact fit has ceased to matter, rounding makes a saddle that is too shallow to lower f.
-    depth = step.solution.shift / tree.max_abs(step.solution.escape / sizes) ** 2
-    shallow = (depth + abs(point.value) / 16 < eps**2 * size) & dense
     # On a boundary, the ways down from a saddle may all lead out of the set.
-    sound &= ~escaped & ~plateau & ~(saddle & ~shallow & (problem.free | probe.curves_down) & (not problem.convex))
+    sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down) & (not problem.convex))
     products = hessian.products + step.solution.products + probe.evals + (not (dense or problem.convex))
     step, plateau = step._replace(line=line), plateau & ~escaped
     return Finding(step, close & sound, exact, faint & sound, plateau, escaped, probe.postponed, products)

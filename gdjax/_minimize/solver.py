@@ -240,7 +240,7 @@ class Minimizer(Node):
         progress = ((gain > noise) & ~crawling) | ((newton.decrement < last.decrement / 4) & ~newton.solution.saddle)
         idle = jnp.where(progress, 0, last.idle + jnp.where(due & ~crawling & ~found.faint, 1, 4))
         drift = last.drift.update(point, state.start)
-        endless = drift.is_endless(newton.decrement, problem.eps)
+        endless = drift.is_endless(found, problem.eps)
         # In a valley too flat for the dtype, luck may shorten a step. On the edge of a barrier, its curvature drowns
         # all other. A start may sit on a sharp bend that one real step would leave behind.
         blind = (endless | state.on_edge) & (newton.solution.weakest < 64 * problem.eps)

@@ -285,14 +285,13 @@ def test_power_laws_that_run_off_towards_a_logarithm_are_not_convergence():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::gdjax.ConvergenceWarning")
-def test_an_exact_fit_with_a_term_to_spare_converges():
-    t = np.linspace(0, 5, 40)
-
-    def f(p):
-        return jnp.sum((p[0] * jnp.exp(-p[1] * t) + p[2] * jnp.exp(-p[3] * t) + p[4] - 2 * np.exp(-t) - 0.3) ** 2)
-
-    runs = [gdjax.minimize(f, x0) for x0 in np.random.default_rng(0).uniform(0.2, 3, (100, 5))]
-    assert all(r.value < 1e-9 for r in runs) and sum(bool(r.converged) for r in runs) >= 93
+def test_a_weight_that_separates_some_of_the_data_has_no_minimum():
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        X = np.column_stack([np.ones(200), rng.normal(size=200), rng.random(200) < 0.1])
+        y = np.where(X[:, 2] > 0, 1, np.sign(X[:, 1] + rng.logistic(size=200)))
+        r = gdjax.minimize(lambda w, X, y: jnp.sum(jnp.logaddexp(0, -y * (X @ w))), np.zeros(3), args=(X, y))
+        assert r.x[2] > 10 and not r.converged, seed
 
 
 def squares(w, X, y):
