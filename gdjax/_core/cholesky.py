@@ -11,6 +11,7 @@ _BY_ROWS = 256
 """Up to this order a loop is used. LAPACK is slow under `vmap`, and its threads go on spinning after a call, which
 takes the cores from whatever follows."""
 _UNROLLED = 4
+"""Up to this order the rows are written out, and fuse into a few kernels."""
 
 
 def factor(A: Array, B: Array) -> tuple[Array, Array]:

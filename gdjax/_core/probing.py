@@ -44,6 +44,7 @@ class Probe(NamedTuple):
     """Whether f curves down along a longest move, and does not rise."""
     evals: Array
     postponed: Array
+    """Whether there were ways to look along, but the problem is hurried."""
     kind: Array
     """Of the round."""
     place: Array

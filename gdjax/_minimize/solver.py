@@ -4,7 +4,7 @@ That happens when the method comes to rest, since only curvature can tell a mini
 the steps since the last time have cost about as much. Either way the Newton step is taken next.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from gdjax._core.line_search import Line, Search
 from gdjax._core.node import Node, static
 from gdjax._core.problem import Point, Problem
 from gdjax._core.result import RUNNING, Status, first_status
+from gdjax._minimize.state import Review, State
 from gdjax.methods.base import Method, Move, first_step_size
 
 _RESTING, _STUCK, _DUE = -2, -3, -4
@@ -22,54 +23,6 @@ _RESTING, _STUCK, _DUE = -2, -3, -4
 _PATIENCE = 24
 _TINY = 12
 """Up to this n the curvature is measured at the start too, so that not even the first step depends on units."""
-
-
-class Review(NamedTuple):
-    """What is remembered from one measurement of the curvature to the next."""
-
-    value: Array
-    decrement: Array
-    idle: Array
-    """Grows while measurements show no progress."""
-    period: Array
-    due: Array
-    """The step of the next measurement."""
-    rest: Array
-    """A step this small, relative to x, calls for a measurement."""
-    bend: Array
-    """The change of slope that the model predicts along the Newton line."""
-    claim: Array
-    """The run has converged if the change is within this of the prediction."""
-    products: Array
-    drift: stopping.Drift
-
-
-class State(NamedTuple):
-    step: Array
-    status: Array
-    evals: Array
-    point: Point
-    start: Point
-    best: Point | None
-    """Kept for methods that may step uphill."""
-    noise: Array
-    """Rounding error in values that a line search revealed."""
-    on_edge: Array
-    """Whether a line search found the domain of f to end within rounding of x."""
-    line: Line
-    search: Search
-    on_newton: Array
-    """Whether the line is a Newton step."""
-    trusted: Array
-    """Whether the last Newton step was about right, which it is not among kinks."""
-    poor_steps: Array
-    """Since the last measurement."""
-    memory: Any
-    review: Review
-
-    @property
-    def x(self) -> Array:
-        return self.point.x
 
 
 class Strategy(Node):

@@ -13,7 +13,8 @@ from gdjax._core.prox import Free
 from gdjax._core.result import RUNNING, History, Result, Status
 from gdjax._core.traits import Traits
 from gdjax._core.tree import PyTree
-from gdjax._minimize.solver import Minimizer, State, Strategy
+from gdjax._minimize.solver import Minimizer, Strategy
+from gdjax._minimize.state import State
 
 
 class _Unfolded(Objective):
