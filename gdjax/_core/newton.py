@@ -94,6 +94,11 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
         noise = 4 * problem.eps * (jnp.sum(abs(point.grad * x) + abs(point.grad * target)) + there + here)
         return tree.inner(point.grad, target - x) + (there - here), there - here, noise
 
+    def climbs(target: Array) -> Array:
+        """Whether the way leads uphill across a kink of h. That of a weak penalty hardly shows in the residual."""
+        slope, due_to_h, noise = ascent(target)
+        return jnp.minimum(slope, due_to_h - tree.inner(term.slope(x), target - x)) > noise
+
     def improve(model: _Model) -> _Model:
         move, grad = model.move, model.grad
         z = x + unit * move - unit * grad
@@ -111,17 +116,15 @@ def _proximal(problem: Problem, point: Point, curvature: Dense | Krylov, sizes: 
         solution = solution._replace(solved=solution.solved | (tree.norm(right) <= rounding / 16))
         delta = face(solution.x) - r
         change = hessian(delta)
-        # A weak penalty changes the residual by less than rounding, though the step crosses its kink and climbs.
-        full = x + unit * (move + delta)
-        slope, due_to_h, noise = ascent(full)
-        climbs = jnp.minimum(slope, due_to_h - tree.inner(term.slope(x), full - x)) > noise
+        # Where x is long, this test would take one more copy of it.
+        uphill = isinstance(curvature, Dense) and climbs(x + unit * (move + delta))
 
         def bisect(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
             """Find where the envelope stops falling. Ending just past it makes the blocking constraint active."""
             low, high, trials, _ = carry
             t = jnp.where(trials == 0, 1, jnp.sqrt(low * high))
             left = residual(move + t * delta, grad + t * change)
-            arrived = (trials == 0) & ~climbs & (tree.norm(left) <= 0.1 * tree.norm(r) + rounding)
+            arrived = (trials == 0) & jnp.logical_not(uphill) & (tree.norm(left) <= 0.1 * tree.norm(r) + rounding)
             falling = arrived | (tree.inner(left, delta - change) < 0)
             return jnp.where(falling, t, low), jnp.where(falling, high, t), trials + 1, arrived
 
