@@ -64,7 +64,7 @@ class Minimizer(Node):
             evals=count + 1,
             point=point,
             start=point,
-            best=None if self.method.monotone else point,
+            best=None if self.method.monotone and not self.problem.traits.may_have_kinks else point,
             noise=zero,
             on_edge=no,
             line=line,

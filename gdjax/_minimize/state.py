@@ -36,7 +36,7 @@ class State(NamedTuple):
     point: Point
     start: Point
     best: Point | None
-    """Kept for methods that may step uphill."""
+    """Kept where a step may lead uphill: by design of the method, or across a kink."""
     noise: Array
     """Rounding error in values that a line search revealed."""
     on_edge: Array

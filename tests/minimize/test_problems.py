@@ -47,6 +47,7 @@ def test_nist_nonlinear_regression(x64, reference_data, name):
 
 
 @pytest.mark.parametrize("number", [1, 5])
+@pytest.mark.slow
 def test_portfolio_frontiers(reference_data, number):
     mean, covariance, frontier = datasets.portfolio(reference_data, number)
     for least_return, variance in frontier[1::111]:
