@@ -53,7 +53,9 @@ class Box(BuiltIn):
 
     def nearest(self, x: PyTree, step: PyTree | None) -> PyTree:
         def clip(leaf: Array, lower: Array, upper: Array) -> Array:
-            return numerics.nan_unless(_ordered(lower, upper), numerics.clip(leaf, lower, upper))
+            ordered = _ordered(lower, upper)
+            value = jax.lax.clamp(*jnp.broadcast_arrays(jnp.where(ordered, lower, jnp.nan), leaf, upper))
+            return numerics.with_derivative(value, numerics.nan_unless(ordered, numerics.clip(leaf, lower, upper)))
 
         return jax.tree.map(clip, x, *self.bounds(x))
 

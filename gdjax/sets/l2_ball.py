@@ -47,15 +47,15 @@ class L2Ball(BuiltIn):
 
     def _nearest(self, x: PyTree, step: PyTree | None, center: PyTree | None) -> PyTree:
         offset = x if center is None else tree.sub(x, center)
-        radius, norm = jnp.asarray(self.radius, tree.real_dtype(x)), scaling.norm(offset)
+        radius = jnp.asarray(self.radius, tree.real_dtype(x))
+        norm, moved = scaling.resized(offset, _shrinkage, radius)
         inside = (norm <= radius) & (radius > 0)
         size = jnp.where(inside, 1, radius)  # the branch that is not taken must have finite derivatives
         if step is None:
-            unit = jnp.where(inside | (norm == 0), 1, norm)
-            factor = jnp.where(radius >= 0, numerics.quotient(size, unit), jnp.nan)
+            factor = numerics.quotient(size, jnp.where(inside | (norm == 0), 1, norm))
+            moved = numerics.with_derivative(moved, tree.scale(jnp.where(radius >= 0, factor, jnp.nan), offset))
             if center is None:
-                return tree.scale(factor, x)
-            moved = tree.scale(factor, offset)
+                return moved
         else:
             moved = _weighted(offset, numerics.centred(step), size, inside)
         return tree.where(inside, x, moved if center is None else tree.add(center, moved))
@@ -68,6 +68,10 @@ class L2Ball(BuiltIn):
     @property
     def takes_l1(self) -> bool:  # type: ignore[override]
         return self.center is None
+
+
+def _shrinkage(radius: Array, norm: Array) -> Array:
+    return jnp.where(norm <= radius, 1, jnp.where(radius >= 0, radius / norm, jnp.nan))
 
 
 def _weighted(x: PyTree, step: PyTree, radius: Array, inside: Array) -> PyTree:

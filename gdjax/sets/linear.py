@@ -1,6 +1,5 @@
 """Sets given by linear equalities and inequalities."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax import Array
 
 from gdjax._core import checks, tree
 from gdjax._core.tree import PyTree, matmul
-from gdjax.sets import layout, numerics, scaling
+from gdjax.sets import layout, numerics, one_row
 from gdjax.sets.base import BuiltIn
 from gdjax.sets.polyhedral import Polyhedral, Rows
 
@@ -28,7 +27,7 @@ class Linear(Rows, BuiltIn):
     def nearest(self, x: PyTree, step: PyTree | None) -> PyTree:
         blocks, b = self.blocks(x)
         if len(b) == 1:
-            return _one_row([block[0] for block in blocks], b[0], self.equal, x, step)
+            return one_row.nearest([block[0] for block in blocks], b[0], self.equal, x, step)
         return Polyhedral((self,)).nearest(x, step)
 
     def support(self, v: PyTree) -> Array:
@@ -142,34 +141,6 @@ class Polyhedron(Linear):
     def bounded(self) -> bool:  # type: ignore[override]
         shapes = map(np.shape, jax.tree.leaves(self.G))
         return any(shape and shape[0] > np.prod(shape[1:]) for shape in shapes)
-
-
-def _one_row(a: list[Any], b: Any, equal: bool, x: PyTree, step: PyTree | None) -> PyTree:
-    """The closed form: x − (a·x − b)·step·a / (a·step·a), unless x satisfies the inequality."""
-    leaves, structure = jax.tree.flatten(tree.promote(x))
-    weights = None if step is None else tree.cast_like(jax.tree.leaves(numerics.centred(step)), leaves)
-    a, given = tree.cast_like(a, leaves), (jnp.asarray(b, tree.real_dtype(x)), weights)
-
-    def approach(given: PyTree, scale: Array, row: list[Array], last: Any, outside: Array, leaves: PyTree) -> Any:
-        b, weights = given
-        move = row if weights is None else jax.tree.map(jnp.multiply, row, weights)
-        squares, height = scaling.dots(row, move, leaves)
-        usable, excess = scaling.is_moderate(squares), height - scale * b
-        outside |= usable & ~(excess <= 0)
-        # A row that is 0 at every scale holds everywhere or nowhere.
-        empty = last & ~((squares == 0) & (b == 0 if equal else b >= 0))
-        unit = jnp.where(usable, jax.lax.rsqrt(jnp.where(usable, squares, 1)), jnp.where(empty, jnp.nan, 0))
-        distance = jnp.where(usable & outside, excess, 0) * unit
-        return squares, outside, tree.add_scaled(leaves, -distance, tree.scale(unit, move))
-
-    # A point from far away lands only as near as its own rounding, which further passes repair.
-    passes = 4 if step is not None else 2 if scaling.is_short(x) else 1
-    fixed, start = jax.lax.stop_gradient((given, leaves))
-    scale, squares, outside, nearest = scaling.until_moderate(a, partial(approach, fixed), start, passes, equal)
-    scale *= jax.lax.rsqrt(jnp.where(squares == 0, 1, squares))  # for the derivatives, which take higher powers
-    formula = approach(given, scale, tree.scale(scale, a), True, outside, leaves)[2]
-    formula = numerics.nan_unless(tree.all_finite(nearest), formula)
-    return jax.tree.unflatten(structure, numerics.with_derivative(nearest, formula))
 
 
 def _blocks(name: str, a: PyTree, b_name: str, b: Any, x: PyTree) -> tuple[list[Any], Any]:

@@ -6,21 +6,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gdjax._core import tree
 from gdjax._core.tree import PyTree
-from gdjax.sets import numerics
 
-Attempt = Callable[[Array, PyTree, Any, Array, PyTree], tuple[Array, Array, PyTree]]
-_State = tuple[Array, PyTree, PyTree]
+TRIES = 4
+"""So many scales, each from `rescale`, span the dtype."""
+
+Pass = Callable[[PyTree, Any, PyTree, PyTree, bool], tuple[list[Array], PyTree]]
 
 
-def dots(x: PyTree, *others: PyTree) -> list[Array]:
-    """`tree.dot` of x with each of the others, on Auto axes. Short vectors share one kernel."""
+def dots(x: PyTree, *others: PyTree, stack: bool = False) -> list[Array]:
+    """`tree.dot` of x with each of the others, on Auto axes. Stacked, they share a kernel but are copied."""
     if any(map(jnp.iscomplexobj, jax.tree.leaves(x))):
         return [tree.dot(x, y) for y in others]
-    if len(others) > 1 and is_short(x):
+    if stack:
         parts = jax.tree.map(lambda u, *v: tree.matmul(jnp.stack(v).reshape(len(v), u.size), u.ravel()), x, *others)
         return list(functools.reduce(jnp.add, jax.tree.leaves(parts)))
     return [tree.total(jax.tree.map(tree.inner, x, y)) for y in others]
@@ -28,7 +30,7 @@ def dots(x: PyTree, *others: PyTree) -> list[Array]:
 
 def is_short(x: PyTree) -> bool:
     """Whether one more pass over x costs next to nothing."""
-    return tree.size(x) <= 4096
+    return tree.size(x) < 4096
 
 
 def _far(like: Array) -> float:
@@ -40,39 +42,78 @@ def is_moderate(squares: Array) -> Array:
     return (squares >= 1 / _far(squares)) & (squares <= _far(squares))
 
 
-def until_moderate(
-    v: PyTree, attempt: Attempt, carry: PyTree, passes: int, flag: bool = False
-) -> tuple[Array, Array, Array, PyTree]:
-    """Repeat an attempt on v, scaled anew each time, until its squares were moderate `passes` times.
+def rescale(scale: Array, squares: Array) -> Array:
+    """The next power of two to try, if `scale` gave these squares. It brings moderate ones near 1."""
+    far = _far(scale)
+    factor = jax.lax.reduce_precision(jax.lax.rsqrt(squares), jnp.finfo(scale.dtype).nexp, mantissa_bits=0)
+    return jax.lax.clamp(far**-3, scale * jax.lax.clamp(1 / far, factor, far), far**3)
 
-    The call is `squares, flag, carry = attempt(scale, scale·v, last, flag, carry)`. The scale starts at 1, and `last`
-    says that no other will be tried. Returns the last scale, squares, flag and carry, which have no derivatives.
-    The leaves of v have one precision.
+
+def repeat(once: Pass, given: PyTree, numbers: list[float], v: PyTree, carry: PyTree) -> tuple[Any, PyTree, PyTree]:
+    """Repeat `numbers, carry = once(given, numbers, scale·v, carry, light)` and return numbers, scale·v and carry.
+
+    The first number ends the loop once it is not positive, and the second is the scale. `light` says that kernels
+    cost more than passes over v. Nothing has a derivative. The leaves of v have one precision.
     """
-    v, short = jax.lax.stop_gradient(v), is_short(v)
 
-    def once(state: _State) -> _State:
-        (scale, _, flag, left), scaled, carry = state
-        if not short:
-            scaled = jax.lax.optimization_barrier(tree.scale(scale, v))  # or XLA may square a constant v first
-        squares, flag, carry = attempt(scale, scaled, left == 1, flag > 0, carry)
-        far, moderate = _far(scale), is_moderate(squares)
-        scale = jnp.where(moderate, scale, jnp.clip(scale * jnp.where(squares < 1, far, 1 / far), far**-3, far**3))
-        # As one array the numbers take one kernel.
-        numbers = jnp.stack([scale, squares, flag.astype(scale.dtype), left - jnp.where(moderate, 4, 1)])
-        return numbers, tree.scale(numbers[0], v) if short else None, carry
+    def run(alone: bool, given: PyTree, v: PyTree, carry: PyTree) -> tuple[Any, PyTree, PyTree]:
+        light = alone and is_short(v)
+        # As one array the numbers take one kernel. Apart, those that all lanes share are computed once.
+        pack: Any = jnp.stack if alone else list
 
-    state = jnp.array([1, 1, flag, 4 * passes], tree.real_dtype(v)), v if short else None, carry
-    # A long vector is not carried, and takes its first pass outside the loop, so that it is never copied.
-    numbers, _, carry = jax.lax.while_loop(lambda state: state[0][3] > 0, once, state if short else once(state))
-    return numbers[0], numbers[1], numbers[2] > 0, carry
+        def body(state: tuple[Any, PyTree, PyTree]) -> tuple[Any, PyTree, PyTree]:
+            numbers, scaled, carry = state
+            if not light:
+                scaled = jax.lax.optimization_barrier(tree.scale(numbers[1], v))  # or XLA may square a constant v first
+            numbers, carry = once(given, numbers, scaled, carry, light)
+            numbers = jax.lax.optimization_barrier(pack(numbers))
+            return numbers, tree.scale(numbers[1], v) if light else None, carry
+
+        state = pack(list(np.array(numbers, tree.real_dtype(v)))), v if light else None, carry
+        # Much data is not carried, and takes its first pass outside the loop, so that it is never copied.
+        found, scaled, carry = jax.lax.while_loop(lambda s: s[0][0] > 0, body, state if light else body(state))
+        return list(found), scaled if light else tree.scale(found[1], v), carry
+
+    call = jax.custom_batching.custom_vmap(functools.partial(run, True))
+
+    @call.def_vmap
+    def rule(lanes: int, batched: list[PyTree], *args: PyTree) -> tuple[PyTree, PyTree]:
+        axes = jax.tree.map(lambda varies: 0 if varies else None, batched)
+        results = jax.vmap(functools.partial(run, False), tuple(axes))(*args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call(*jax.lax.stop_gradient((given, v, carry)))
+
+
+def resized(x: PyTree, factor: Callable[[PyTree, Array], Array], given: PyTree) -> tuple[Array, PyTree]:
+    """‖x‖ and factor(given, ‖x‖)·x, on Auto axes. Only the norm has a derivative."""
+
+    def once(given: PyTree, numbers: Any, v: PyTree, carry: None, light: bool) -> tuple[list[Array], None]:
+        (tries, scale, _), (squares,) = numbers, dots(v, v)
+        length, done = jnp.sqrt(squares) / scale, is_moderate(squares) | (tries == 1)
+        return [
+            jnp.where(done, 0, tries - 1),
+            jnp.where(done, factor(given, length), rescale(scale, squares)),
+            length,
+        ], None
+
+    (_, _, length), scaled, _ = repeat(once, given, [TRIES, 1, 0], tree.promote(x), None)
+    return _as_norm(length, tree.promote(x)), tree.cast_like(scaled, x)
 
 
 def norm(x: PyTree) -> Array:
     """`tree.norm` on Auto axes."""
+    return resized(x, lambda _, length: jnp.ones_like(length), None)[0]
 
-    def attempt(scale: Array, v: PyTree, last: Array, flag: Array, carry: None) -> tuple[Array, Array, None]:
-        return dots(v, v)[0], flag, carry
 
-    scale, squares, *_ = until_moderate(tree.promote(x), attempt, None, 1)
-    return numerics.with_derivative(jnp.sqrt(squares) / scale, tree.norm(x))
+@jax.custom_jvp
+def _as_norm(length: Array, x: PyTree) -> Array:
+    """`length`, with the derivatives of ‖x‖. They are 0 at 0."""
+    return length
+
+
+@_as_norm.defjvp
+def _norm_jvp(primals: Any, tangents: Any) -> Any:
+    length, x = _as_norm(*primals), primals[1]
+    unit = tree.ratio(1, jax.lax.stop_gradient(length))  # so that a second derivative does not square the length
+    return length, tree.dot(tree.scale(tree.ratio(1, unit * length), tree.scale(unit, x)), tangents[1])
