@@ -113,9 +113,9 @@ def judge(
     spent = (trials >= _MOST_TRIALS) | (following <= low) | (following >= high)
     done = lower & ~short & ((t != search.low) | (rise < 0))
     # On a kink, no step may descend. One just across it costs nothing, and shows the method where the kink runs.
-    idle = (trials >= 2) & (abs(rise) <= noise) & kinks
-    done |= idle & (bend > -line.slope)
+    null = (trials >= 2) & (abs(rise) <= noise) & kinks
+    done |= null & (bend > -line.slope)
     failed = ~done & ((t == search.low) | (spent & (low == 0))) | (~moved & (done | (high < jnp.inf)))
     walled = jnp.where(lower, walled, ~finite & ((line.target is None) | (t < 1)))
     search = Search(jnp.where(spent, low, following), low, high, trials + 1, walled)
-    return Outcome(done & moved, failed, idle | (trials >= _MOST_TRIALS), change, search)
+    return Outcome(done & moved, failed, null | (trials >= _MOST_TRIALS), change, search)

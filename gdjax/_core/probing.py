@@ -43,8 +43,6 @@ class Probe(NamedTuple):
     curves_down: Array
     """Whether f curves down along a longest move, and does not rise."""
     evals: Array
-    postponed: Array
-    """Whether there were ways to look along, but the problem is hurried."""
     kind: Array
     """Of the round."""
     place: Array
@@ -55,7 +53,7 @@ class Probe(NamedTuple):
     """Whether f has behaved as a parabola at this scale."""
     level: Array
     """Whether it has stayed within rounding at this scale."""
-    wall: tuple[Array, Array]
+    bank: tuple[Array, Array]
     """The round and place of the nearest point that was clearly higher, though not as on a parabola, or −1."""
     lower: Array
     """A gradient step from the last point."""
@@ -83,7 +81,7 @@ def look(problem: Problem, point: Point, ways: Ways, noise: Array, saddle: Array
         lowest = jnp.isfinite(value) & (value < seen.value - (kind == _VALLEY) * ways.clear / 64)
         falls = ways.straight & (move * change < 0) & (kind == _PLAIN)
         rose = (kind != _AXIS) & (kind != _VALLEY) & ~(rise <= noise)
-        wall = (kind <= _PLAIN) & (place < _ROUND // 2) & (rise > ways.clear) & (rise < 0.4 * bend) & ~saddle
+        bank = (kind <= _PLAIN) & (place < _ROUND // 2) & (rise > ways.clear) & (rise < 0.4 * bend) & ~saddle
         # Polyak's step, doubled: on a parabola it ends near the bottom, if that is about as low as the point.
         uphill = jnp.where(ways.way == 0, ways.steps * change, 0)
         share = jnp.maximum(2 * tree.ratio(rise, tree.inner(uphill, change)), 0)
@@ -96,25 +94,22 @@ def look(problem: Problem, point: Point, ways: Ways, noise: Array, saddle: Array
             guide=jnp.where(falls, (1 - 2 * side).astype("int8"), seen.guide),
             parabolic=(seen.parabolic | (side == 0)) & parabolic,
             level=(seen.level | (side == 0)) & (abs(rise) + abs(bend) / 8 <= noise),
-            wall=tree.where(wall & (not problem.convex), (kind, place), seen.wall),
+            bank=tree.where(bank & (not problem.convex), (kind, place), seen.bank),
             lower=new.x - share * uphill,
         )
         return _following(ways, seen, seen.value < point.value - ways.clear)
 
     no, zero, guide = jnp.array(False), jnp.int32(0), jnp.zeros_like(point.x, "int8")
-    postponed = (ways.along_axis | ways.along_way) & (problem.hurried is not None and problem.hurried)
-    kind = zero + jnp.where(
-        postponed, _DONE, jnp.where(ways.along_axis, _AXIS, jnp.where(ways.along_way, _PLAIN, _DONE))
-    )
-    rose, wall = jnp.zeros(3, bool), (zero - 1, zero)
-    start = Probe(point.x, point.value, rose, no, zero, postponed, kind, zero, guide, no, no, wall, point.x)
+    kind = zero + jnp.where(ways.along_axis, _AXIS, jnp.where(ways.along_way, _PLAIN, _DONE))
+    rose, bank = jnp.zeros(3, bool), (zero - 1, zero)
+    start = Probe(point.x, point.value, rose, no, zero, kind, zero, guide, no, no, bank, point.x)
     return jax.lax.while_loop(lambda seen: seen.kind < _DONE, evaluate, start)
 
 
 def _trial(x: Array, ways: Ways, seen: Probe) -> Array:
-    """The next point. The last round returns to the wall, on each side, and descends."""
-    valley, at_wall = seen.kind == _VALLEY, (seen.wall[0], seen.wall[1] // 2 * 2 + seen.place // _DESCENT)
-    kind, place = tree.where(valley, at_wall, (seen.kind, seen.place))
+    """The next point. The last round returns to the bank of the valley, on each side, and descends."""
+    valley, at_bank = seen.kind == _VALLEY, (seen.bank[0], seen.bank[1] // 2 * 2 + seen.place // _DESCENT)
+    kind, place = tree.where(valley, at_bank, (seen.kind, seen.place))
     t = (1 - 2 * (place % 2)) * jnp.exp2(-2 * (place // 2).astype(x.dtype))
     mix = random(x.size, x.dtype, (kind * _ROUND + place) // 2)
     weights = jnp.where(kind == _GUIDED, seen.guide.astype(x.dtype), mix)
@@ -129,5 +124,5 @@ def _following(ways: Ways, seen: Probe, escaped: Array) -> Probe:
     over = jnp.where(kind == _VALLEY, place == 2 * _DESCENT - 1, settled)
     later = jnp.where(jnp.any(seen.guide != 0) & (kind == _PLAIN), _GUIDED, jnp.where(seen.parabolic, _VALLEY, _RANDOM))
     later = jnp.where(kind == _AXIS, jnp.where(ways.along_way, _PLAIN, _VALLEY), jnp.maximum(later, kind + 1))
-    later += (later == _VALLEY) & ((seen.wall[0] < 0) | escaped)
+    later += (later == _VALLEY) & ((seen.bank[0] < 0) | escaped)
     return seen._replace(kind=jnp.where(over, later, kind).astype("int32"), place=jnp.where(over, 0, place + 1))

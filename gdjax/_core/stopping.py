@@ -11,6 +11,11 @@ from gdjax._core.line_search import Line
 from gdjax._core.problem import Point, Problem
 
 
+def value_scale(value: Array, start: Point) -> Array:
+    """What a change in value is small beside. Neither a constant in f nor a distant start can inflate it."""
+    return jnp.minimum(abs(value), start.value - value)
+
+
 class Drift(NamedTuple):
     """The value and the size of x when that size last grew by half, and how often in a row it did for almost no gain.
 
@@ -29,7 +34,7 @@ class Drift(NamedTuple):
 
     def update(self, point: Point, start: Point) -> "Drift":
         now, gain = self.at(point), self.value - point.value
-        futile = gain < 0.03 * jnp.minimum(abs(point.value), start.value - point.value)
+        futile = gain < 0.03 * value_scale(point.value, start)
         return tree.where(now.size > 1.5 * self.size, now._replace(spurts=futile * (self.spurts + 1), gain=gain), self)
 
     def is_endless(self, found: "Finding", eps: float) -> Array:
@@ -91,11 +96,13 @@ def examine(
     moves, weak = _blind_spots(problem, point, start, hessian, step.solution, size / travel, tol)
     reach = jnp.sqrt(size + origin + abs(point.value))
     axis = step.solution.escape * jnp.where(reach > 0, reach, 1)
+    along_axis, along_way = settled & weak & ~saddle, jnp.where(saddle, settled | stuck, settled & jnp.any(moves != 0))
+    postponed = (along_axis | along_way) & (problem.hurried is not None and problem.hurried)
     ways = probing.Ways(
         axis=axis,
-        along_axis=settled & weak & ~saddle,
+        along_axis=along_axis & ~postponed,
         way=jnp.where(saddle, axis, moves),
-        along_way=jnp.where(saddle, settled | stuck, settled & jnp.any(moves != 0)),
+        along_way=along_way & ~postponed,
         straight=hessian.bends == 0,
         steps=step.steps,
         clear=128 * (noise + decrement + tol**2 * drop + 64 * eps**2 * size),
@@ -112,7 +119,7 @@ def examine(
     sound &= ~escaped & ~plateau & ~(saddle & (problem.free | probe.curves_down) & (not problem.convex))
     products = hessian.products + step.solution.products + probe.evals + (not (dense or problem.convex))
     step, plateau = step._replace(line=line), plateau & ~escaped
-    return Finding(step, close & sound, exact, faint & sound, plateau, escaped, probe.postponed, products)
+    return Finding(step, close & sound, exact, faint & sound, plateau, escaped, postponed, products)
 
 
 def _unresolved(

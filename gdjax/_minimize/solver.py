@@ -188,7 +188,7 @@ class Minimizer(Node):
         kinked = problem.traits.may_have_kinks & ~state.trusted
         gain = last.value - point.value
         crawling = self.strategy.gives_way & kinked & (gain < 0.01 * newton.decrement)
-        slight = gain < 1e-5 * jnp.minimum(abs(point.value), state.start.value - point.value)
+        slight = gain < 1e-5 * stopping.value_scale(point.value, state.start)
         crawling |= _toils(state.poor_steps, last.period, point.x.size) & slight
         progress = ((gain > noise) & ~crawling) | ((newton.decrement < last.decrement / 4) & ~newton.solution.saddle)
         idle = jnp.where(progress, 0, last.idle + jnp.where(due & ~crawling & ~found.faint, 1, 4))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax._core import certificate, flat, tree
+from gdjax._core import certificate, flat, stopping, tree
 from gdjax._core.node import Node
 from gdjax._core.problem import Objective, Point, Problem
 from gdjax._core.prox import Free
@@ -91,7 +91,7 @@ class Stage(Node):
         point, value, gap = self._describe(self._minimizer.answer(state))
         unstarted = state.status >= int(Status.BAD_START)
         # Where the curvature could not settle it, a gap at the level of rounding does.
-        proved = gap <= 256 * self.problem.eps * jnp.minimum(abs(value), state.start.value - value)
+        proved = gap <= 256 * self.problem.eps * stopping.value_scale(value, state.start)
         status = jnp.where((state.status == int(Status.STALLED)) & proved, int(Status.CONVERGED), state.status)
         result = Result(
             x=self.problem.narrow(tree.where(unstarted, self.x0, point.x)),
