@@ -1,5 +1,7 @@
 """Projections, beside optax's and jaxopt's."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import jaxopt
@@ -23,7 +25,8 @@ PAIRS = {
 
 def run(options):
     rng = np.random.default_rng(int(options.confirm))
-    _against_optax(options, rng, (30, 3_000, 300_000) if options.confirm else (10, 100, 10_000, 1_000_000))
+    _against_optax(options, rng, (30, 200, 3_000, 300_000) if options.confirm else (10, 150, 300, 10_000, 1_000_000))
+    _transformed(options, rng, (30, 3_000) if options.confirm else (100, 10_000))
     _against_jaxopt(options, rng, (100, 300) if options.confirm else (50, 200))
 
 
@@ -33,11 +36,31 @@ def _against_optax(options, rng, sizes):
         for n in sizes:
             if options.only not in f"{name} {n}":
                 continue
-            x, noise = jnp.asarray(rng.normal(size=(2, n)), "float32")
-            args = x, x + noise, jnp.float32(1)
             ours = jax.jit(lambda x, a, r, build=build: build(x, a, r).project(x))
-            _row(table, name, n, ours, jax.jit(peer), args)
+            _row(table, name, n, ours, jax.jit(peer), _arguments(rng, n))
     table.summary("at least 10 on the simplex and the l1 ball from n = 10,000, and nowhere below 0.83")
+
+
+def _transformed(options, rng, sizes):
+    table = Table(
+        "Projections under vmap and grad, float32", "set", "n", "gdjax, µs", "optax, µs", "largest difference"
+    )
+    transforms = {
+        "vmap": lambda f: jax.vmap(f, (0, None, None)),
+        "grad": lambda f: jax.grad(lambda x, a, r: jnp.sin(a) @ f(x, a, r)),
+    }
+    for name, (how, transform), n in itertools.product(("l2 ball", "box", "halfspace"), transforms.items(), sizes):
+        if options.only in f"{name}, {how} {n}":
+            (build, peer), (x, a, r) = PAIRS[name], _arguments(rng, n)
+            x = jnp.asarray(rng.normal(size=(300_000 // n, n)), "float32") if how == "vmap" else x
+            ours = transform(lambda x, a, r, build=build: build(x, a, r).project(x))
+            _row(table, f"{name}, {how}", n, jax.jit(ours), jax.jit(transform(peer)), (x, a, r))
+    table.summary("none")
+
+
+def _arguments(rng, n):
+    x, noise = jnp.asarray(rng.normal(size=(2, n)), "float32")
+    return x, x + noise, jnp.float32(1)
 
 
 def _against_jaxopt(options, rng, sizes):

@@ -54,6 +54,7 @@ class Box(BuiltIn):
     def nearest(self, x: PyTree, step: PyTree | None) -> PyTree:
         def clip(leaf: Array, lower: Array, upper: Array) -> Array:
             ordered = _ordered(lower, upper)
+            # One operation gives the value, but would have derivative 0 on a bound.
             value = jax.lax.clamp(*jnp.broadcast_arrays(jnp.where(ordered, lower, jnp.nan), leaf, upper))
             return numerics.with_derivative(value, numerics.nan_unless(ordered, numerics.clip(leaf, lower, upper)))
 

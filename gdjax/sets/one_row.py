@@ -11,9 +11,11 @@ from gdjax._core.tree import PyTree
 from gdjax.sets import numerics, scaling
 
 _TINY = 170
-"""JAX hands a program of 1,000 operations to another thread. Up to this size one product a pass stays below that."""
+"""JAX hands a program of 1,000 operations to another thread, which costs more than a projection of this size.
+A pass with one product counts 5n + 85 of them, and one with two 8n + 60."""
 _MOVE = 1 + scaling.TRIES
-"""What a move takes from the count of the loop. A pass that only measures the row takes 1."""
+"""A move uses up so much of the loop's count, and a pass that only measures the row uses 1. Measuring thus never
+costs a move, unless no scale suits the row. Then the count runs down to 1."""
 
 
 def nearest(a: list[Any], b: Any, equal: bool, x: PyTree, step: PyTree | None) -> PyTree:
@@ -31,7 +33,7 @@ def nearest(a: list[Any], b: Any, equal: bool, x: PyTree, step: PyTree | None) -
     move = _weigh(row, weights)
     excess = numerics.with_derivative(distance, tree.dot(row, leaves) - scale * unit * b)
     squares = numerics.with_derivative(jnp.ones_like(unit), tree.dot(row, move))
-    formula = tree.add_scaled(leaves, jnp.where(equal | (distance > 0), -excess, 0) / squares, move)
+    formula = tree.add_scaled(leaves, jnp.where(equal | (distance != 0), -excess, 0) / squares, move)
     formula = numerics.nan_unless(jnp.isfinite(distance), formula)
     return jax.tree.unflatten(structure, numerics.with_derivative(point, formula))
 
@@ -40,7 +42,7 @@ def _approach(equal: bool, given: PyTree, numbers: Any, row: PyTree, x: PyTree, 
     """Measure the row, and move x along it. `unit` brings the row to length 1, and is 0 until its scale is right."""
     (b, weights), (left, scale, unit, travelled) = given, numbers
     move, in_turn = _weigh(row, weights), light and tree.size(x) <= _TINY
-    if in_turn:  # a pass measures or moves
+    if in_turn:  # one product, which measures the row or, once an earlier pass has done that, x
         either = jax.tree.map(lambda *both: jnp.stack(both)[(unit > 0).astype("uint8")], move, x)
         squares = height = scaling.dots(row, either)[0]
     else:
@@ -50,8 +52,8 @@ def _approach(equal: bool, given: PyTree, numbers: Any, row: PyTree, x: PyTree, 
     ready, excess = unit > 0, height - scale * b
     # A row that is 0 at every scale holds everywhere or nowhere.
     empty = (left == 1) & ~ready & ~((squares == 0) & (b == 0 if equal else b >= 0))
-    outside = equal | (travelled > 0) | ~(excess <= 0)
-    distance = jnp.where(ready & outside, excess * unit, jnp.where(empty, jnp.nan, 0))
+    distance = jnp.where(ready & (equal | (travelled > 0) | ~(excess <= 0)), excess * unit, 0)
+    distance = jnp.where(empty | jnp.isinf(distance), jnp.nan, distance)
     # Unless a pass has brought the row near length 1, distance·unit may be out of range.
     x = tree.add_scaled(x, -distance * unit, move) if in_turn else tree.add_scaled(x, -distance, tree.scale(unit, move))
     following = jnp.where(ready, scale, scaling.rescale(scale, squares))

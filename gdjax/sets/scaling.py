@@ -1,6 +1,7 @@
 """Sums of squares that neither overflow nor underflow, and cost one pass unless the numbers are extreme."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ def dots(x: PyTree, *others: PyTree, stack: bool = False) -> list[Array]:
 
 def is_short(x: PyTree) -> bool:
     """Whether one more pass over x costs next to nothing."""
-    return tree.size(x) < 4096
+    return tree.size(x) <= 4096
 
 
 def _far(like: Array) -> float:
@@ -46,14 +47,15 @@ def rescale(scale: Array, squares: Array) -> Array:
     """The next power of two to try, if `scale` gave these squares. It brings moderate ones near 1."""
     far = _far(scale)
     factor = jax.lax.reduce_precision(jax.lax.rsqrt(squares), jnp.finfo(scale.dtype).nexp, mantissa_bits=0)
-    return jax.lax.clamp(far**-3, scale * jax.lax.clamp(1 / far, factor, far), far**3)
+    return jnp.clip(scale * jnp.clip(factor, 1 / far, far), far**-3, far**3)
 
 
 def repeat(once: Pass, given: PyTree, numbers: list[float], v: PyTree, carry: PyTree) -> tuple[Any, PyTree, PyTree]:
     """Repeat `numbers, carry = once(given, numbers, scale·v, carry, light)` and return numbers, scale·v and carry.
 
     The first number ends the loop once it is not positive, and the second is the scale. `light` says that kernels
-    cost more than passes over v. Nothing has a derivative. The leaves of v have one precision.
+    cost more than passes over v, which holds for a short v but not for a batch of them under `vmap`. Nothing has a
+    derivative. The leaves of v have one precision.
     """
 
     def run(alone: bool, given: PyTree, v: PyTree, carry: PyTree) -> tuple[Any, PyTree, PyTree]:
@@ -69,7 +71,10 @@ def repeat(once: Pass, given: PyTree, numbers: list[float], v: PyTree, carry: Py
             numbers = jax.lax.optimization_barrier(pack(numbers))
             return numbers, tree.scale(numbers[1], v) if light else None, carry
 
-        state = pack(list(np.array(numbers, tree.real_dtype(v)))), v if light else None, carry
+        # Under `shard_map`, the state must vary from the start over all the devices that an input varies over.
+        dtype = tree.real_dtype(v)
+        one = math.prod(jnp.ones_like(leaf, dtype, shape=()) for leaf in jax.tree.leaves((given, v, carry)))
+        state = tree.scale(one, (pack(list(np.array(numbers, dtype))), v if light else None, carry))
         # Much data is not carried, and takes its first pass outside the loop, so that it is never copied.
         found, scaled, carry = jax.lax.while_loop(lambda s: s[0][0] > 0, body, state if light else body(state))
         return list(found), scaled if light else tree.scale(found[1], v), carry
@@ -86,7 +91,10 @@ def repeat(once: Pass, given: PyTree, numbers: list[float], v: PyTree, carry: Py
 
 
 def resized(x: PyTree, factor: Callable[[PyTree, Array], Array], given: PyTree) -> tuple[Array, PyTree]:
-    """‖x‖ and factor(given, ‖x‖)·x, on Auto axes. Only the norm has a derivative."""
+    """‖x‖ and factor(given, ‖x‖)·x, on Auto axes. Only the norm has a derivative.
+
+    The last pass takes the factor as its scale, so the loop's scaled vector is the answer.
+    """
 
     def once(given: PyTree, numbers: Any, v: PyTree, carry: None, light: bool) -> tuple[list[Array], None]:
         (tries, scale, _), (squares,) = numbers, dots(v, v)
@@ -115,5 +123,6 @@ def _as_norm(length: Array, x: PyTree) -> Array:
 @_as_norm.defjvp
 def _norm_jvp(primals: Any, tangents: Any) -> Any:
     length, x = _as_norm(*primals), primals[1]
-    unit = tree.ratio(1, jax.lax.stop_gradient(length))  # so that a second derivative does not square the length
+    # With a fixed unit, a second derivative does not square the length. Its reciprocal must not be flushed to 0.
+    unit = tree.ratio(1, jnp.minimum(jax.lax.stop_gradient(length), 1 / jnp.finfo(length.dtype).tiny))
     return length, tree.dot(tree.scale(tree.ratio(1, unit * length), tree.scale(unit, x)), tangents[1])

@@ -64,3 +64,36 @@ def test_a_row_of_zeros_holds_everywhere_or_nowhere(n):
 @pytest.mark.parametrize("within", [Box(0, 1), Box(1, 1), L2Ball(1), Halfspace(1, 0)])
 def test_nan_is_not_projected_away(within):
     assert np.isnan(jit(within.project)(np.float32([np.nan, 3]))[0])
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_float32_stays_float32_with_x64_on(name, x64):
+    x = np.float32([6, 8])
+    u = SETS[name]([3, 4], 5).project(x)
+    assert u.dtype == "float32"
+    assert_allclose(u, closed_form(name, x, [3, 4], 5, x)[0], rtol=1e-6)
+
+
+def test_an_image_far_from_a_halfspace_lands_on_it():
+    x = np.float32(1e4 + np.random.default_rng(0).normal(size=(64, 64)))
+    assert_allclose(np.float64(Halfspace(1, 1).project(x)).sum(), 1, atol=1e-2)
+
+
+@pytest.mark.parametrize("n", [3, 5000])
+@pytest.mark.parametrize("b", [-np.inf, np.nan])
+def test_a_traced_bound_that_leaves_no_halfspace_gives_nan(n, b):
+    assert np.isnan(jit(jax.value_and_grad(lambda b: Halfspace(1, b).project(np.ones(n))[0]))(b)).all()
+
+
+def test_the_slope_on_a_ball_at_the_end_of_the_range():
+    x = np.float32([1e38, 1e37])
+    slope = jax.grad(lambda x: L2Ball(1e37).project(x)[0])(x)
+    assert_allclose(slope, closed_form("ball", x, 0, 1e37, np.array([1, 0]))[1], rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_a_number_for_each_device_under_shard_map(name):
+    x, mesh = np.float32([6, 8]), jax.sharding.Mesh(jax.devices()[:1], "devices")
+    split = {"mesh": mesh, "in_specs": jax.P("devices"), "out_specs": jax.P("devices")}
+    u = jax.jit(jax.shard_map(lambda b: SETS[name]([3, 4], b[0]).project(x), **split))(np.float32([5]))
+    assert_allclose(u, closed_form(name, x, [3, 4], 5, x)[0], rtol=1e-6)
