@@ -66,6 +66,7 @@ def test_the_manual_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatc
             exec(compile(block, page.name, "exec"), namespace)
 
 
+@pytest.mark.slow
 def test_the_quickstart(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = runpy.run_path(str(ROOT / "notebooks" / "quickstart.py"))

@@ -55,6 +55,7 @@ def isolated(command):
     return [*prefix, *command] if allowed else command
 
 
+@pytest.mark.slow
 def test_two_processes_that_each_hold_half_of_the_rows():
     example = ROOT / "notebooks" / "distributed.py"
     done = subprocess.run(isolated([sys.executable, str(example)]), capture_output=True, text=True, timeout=450)
