@@ -12,7 +12,7 @@ from gdjax.sets import numerics, scaling
 
 _TINY = 170
 """JAX hands a program of 1,000 operations to another thread, which costs more than a projection of this size.
-A pass with one product counts 5n + 85 of them, and one with two 8n + 60."""
+A pass with one product counts about 5n of them, and one with two 8n."""
 _MOVE = 1 + scaling.TRIES
 """A move uses up so much of the loop's count, and a pass that only measures the row uses 1. Measuring thus never
 costs a move, unless no scale suits the row. Then the count runs down to 1."""

@@ -68,7 +68,7 @@ def repeat(once: Pass, given: PyTree, numbers: list[float], v: PyTree, carry: Py
             if not light:
                 scaled = jax.lax.optimization_barrier(tree.scale(numbers[1], v))  # or XLA may square a constant v first
             numbers, carry = once(given, numbers, scaled, carry, light)
-            numbers = jax.lax.optimization_barrier(pack(numbers))
+            numbers = jax.lax.optimization_barrier(pack(numbers))  # or each user of the scale computes it again
             return numbers, tree.scale(numbers[1], v) if light else None, carry
 
         # Under `shard_map`, the state must vary from the start over all the devices that an input varies over.
@@ -99,11 +99,8 @@ def resized(x: PyTree, factor: Callable[[PyTree, Array], Array], given: PyTree) 
     def once(given: PyTree, numbers: Any, v: PyTree, carry: None, light: bool) -> tuple[list[Array], None]:
         (tries, scale, _), (squares,) = numbers, dots(v, v)
         length, done = jnp.sqrt(squares) / scale, is_moderate(squares) | (tries == 1)
-        return [
-            jnp.where(done, 0, tries - 1),
-            jnp.where(done, factor(given, length), rescale(scale, squares)),
-            length,
-        ], None
+        scale = jnp.where(done, factor(given, length), rescale(scale, squares))
+        return [jnp.where(done, 0, tries - 1), scale, length], None
 
     (_, _, length), scaled, _ = repeat(once, given, [TRIES, 1, 0], tree.promote(x), None)
     return _as_norm(length, tree.promote(x)), tree.cast_like(scaled, x)
